@@ -1,0 +1,35 @@
+"""What an attention back end must do. It owns the KV pages of one stage's layers."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from ktray.messages.step import Batch
+
+
+class Attention(Protocol):
+    """Built from an `AttentionSpec` and `AttentionLimits`; only the method of its own kind is called.
+
+    Inputs and results are float32 and strided as for `Ops`. `layer` counts from the stage's first.
+    """
+
+    def prepare(self, batch: Batch, captured: bool) -> None:
+        """Describe the step that the following calls belong to. Never called inside a capture.
+
+        With `captured`, every sequence has one new token, and kernels that were captured after any earlier
+        such call with as many sequences stay valid for this step.
+        """
+
+    def gqa(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float) -> Tensor:
+        """[T, (heads + 2 kv_heads) head_dim] -> [T, heads head_dim].
+
+        RMS-normalises each head of q and k if weights are given, rotates them, stores k and v, and attends
+        causally.
+        """
+
+    def mla(self, layer: int, q_latent: Tensor, q_rope: Tensor, kv: Tensor, norm: Tensor, eps: float) -> Tensor:
+        """[T, heads, rank], [T, heads, rope_dim] and [T, rank + rope_dim] -> [T, heads, rank].
+
+        The absorbed form: RMS-normalises the latent part of `kv`, rotates its other part and `q_rope`, stores
+        both parts, and attends causally with the latents as values.
+        """

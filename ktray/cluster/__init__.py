@@ -1,0 +1,1 @@
+"""Everything that touches Ray: deployments, actors and the embedded cluster."""

@@ -1,0 +1,1 @@
+"""Mailboxes: hand-offs between processes through shared memory."""

@@ -1,0 +1,1 @@
+"""Routed experts in host memory, and how a stage reaches them."""

@@ -1,0 +1,1 @@
+"""The numbers of KV pages. The pages themselves belong to the stages."""

@@ -1,0 +1,1 @@
+"""What crosses processes. Imports no torch."""

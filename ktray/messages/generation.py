@@ -1,0 +1,74 @@
+"""What passes between the router and the engine."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
+    seed: int = 0  # 0 to 2**64 - 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """`prompt` is not empty, `max_tokens` is at least 1, and together they fit the context."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Output:
+    """The tokens since the previous output. After "stop", the last one is the stop token."""
+
+    tokens: tuple[int, ...]
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    context_length: int
+    vocab_size: int
+
+
+class EngineClient(Protocol):
+    """The engine as the HTTP layer sees it. Each method raises `UnavailableError` if it cannot serve."""
+
+    def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        """Only the last output has a finish reason. Closing the generator cancels the request."""
+
+    async def limits(self) -> EngineLimits: ...
+
+    async def check_health(self) -> None: ...
+
+    async def stats(self) -> dict[str, Any]:
+        """`EngineStats`, as JSON."""
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """Counters since start-up, then the present state. A decode step has one new token per sequence."""
+
+    decode_steps: int
+    decode_tokens: int
+    decode_stage_seconds: float  # in the model's kernels, on all stages, waits for experts included
+    decode_expert_seconds: float  # of those, computing on the slowest expert shard
+    decode_expert_layers: int  # MoE layers run
+    decode_experts_read: int  # distinct experts, summed over those layers
+    preemptions: int
+    running: int
+    waiting: int
+    free_pages: int
+    total_pages: int
+    device: str  # "cpu", or the GPU's name
+    gpu_bytes: int  # held by all stages, CUDA contexts included
+    experts: int  # routed experts per layer
+    experts_per_token: int

@@ -1,0 +1,1 @@
+"""The arithmetic of a stage other than attention, per device."""

@@ -1,0 +1,76 @@
+"""What a device must compute, apart from attention.
+
+Activations are float32 tensors on the device. Their last dimension is contiguous and the other strides are
+multiples of four, so a slice of columns is a valid input. Results are new contiguous tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ktray.messages.generation import Sampling
+from ktray.ops.routing import Routing
+from ktray.weights.quant import QuantType
+from ktray.weights.weight import Weight
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight where a device can read it, still in its stored type."""
+
+    type: QuantType
+    data: Tensor  # uint8 [rows, row bytes] or [heads, rows, row bytes]
+    rows: int
+    columns: int
+
+
+class Ops(Protocol):
+    device: torch.device
+
+    def load(self, weight: Weight) -> Matrix:
+        """The CPU reads `weight` in place; a GPU gets a copy."""
+
+    def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
+        """int32 [T] -> those rows of `table` times `scale`, [T, columns]."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """[T, D] -> [T, D]."""
+
+    def linear(self, x: Tensor, weights: Sequence[Matrix]) -> Tensor:
+        """[T, columns] -> the products with each weight side by side, [T, sum of rows]. Types may differ.
+
+        An F32 weight is multiplied in float32 throughout, which the router relies on.
+        """
+
+    def linear_add(self, x: Tensor, weight: Matrix, residual: Tensor, scale: float) -> None:
+        """Add `scale` times the product to `residual`, [T, rows]."""
+
+    def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """[T, heads, columns] -> [T, heads, rows], each head by its own matrix."""
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """[T, 2 I], the gate first -> silu(gate) * up, [T, I]."""
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """[T, experts] -> distinct int32 expert numbers and their weights, both [T, top_k], best first.
+
+        The numbers are in range whatever the logits hold, NaN included.
+        """
+
+    def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> list[int]:
+        """One token for each row of [B, vocabulary], by the rule in kernels/sampling.h. Waits for the device.
+
+        A token is in range whatever the logits hold. Not for use inside `capture`.
+        """
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record the kernels that `run` launches, without running them, and return a function to replay them.
+
+        A replay runs no Python, reads its inputs from the same addresses and fills the same result tensor,
+        which is valid until the next replay of any capture. `run` may use this interface, an attention back
+        end, an expert client and views of tensors, but no other torch operation. It has been called once
+        outside a capture before, so every kernel that it needs is loaded.
+        """

@@ -1,0 +1,1 @@
+"""Turns a model, hardware and settings into a deployment plan."""

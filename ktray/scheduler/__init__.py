@@ -1,0 +1,1 @@
+"""Requests, and the loop that turns them into steps."""

@@ -1,0 +1,1 @@
+"""Runs one step on one device."""

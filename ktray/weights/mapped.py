@@ -1,0 +1,37 @@
+"""A weight file, mapped read-only."""
+
+import math
+import mmap
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ktray.errors import ModelError
+from ktray.weights.quant import QuantType
+from ktray.weights.weight import Weight
+
+
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size == 0:
+                    raise ModelError(f"{path} is empty")
+                self.mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        self._bytes = np.frombuffer(self.mapping, np.uint8)
+
+    def weight(self, name: str, type: QuantType, shape: Sequence[int], offset: int) -> Weight:
+        if shape[-1] % type.block_size:
+            raise ModelError(f"{self.path}: rows of tensor {name} are not whole {type.name} blocks")
+        byte_shape = (*shape[:-1], type.row_bytes(shape[-1]))
+        end = offset + math.prod(byte_shape)
+        if end > len(self._bytes):
+            raise ModelError(
+                f"{self.path} is truncated: tensor {name} ends at byte {end:,}, the file at {len(self._bytes):,}"
+            )
+        return Weight(type, self._bytes[offset:end].reshape(byte_shape))
