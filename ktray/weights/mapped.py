@@ -1,5 +1,6 @@
 """A weight file, mapped read-only."""
 
+import contextlib
 import math
 import mmap
 import os
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ktray.errors import ModelError
 from ktray.weights.quant import QuantType
@@ -35,3 +37,13 @@ class MappedFile:
                 f"{self.path} is truncated: tensor {name} ends at byte {end:,}, the file at {len(self._bytes):,}"
             )
         return Weight(type, self._bytes[offset:end].reshape(byte_shape))
+
+    def drop_pages(self, view: np.ndarray) -> None:
+        """Unmap the pages under `view`, if it is of this file, and let the page cache forget them."""
+        start, end = (address - self._bytes.ctypes.data for address in byte_bounds(view))
+        if not 0 <= start < end <= len(self._bytes):
+            return
+        start -= start % mmap.PAGESIZE
+        self.mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
