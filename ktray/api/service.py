@@ -1,0 +1,123 @@
+"""The one request and the one event stream that every protocol translates to and from."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from ktray.api.errors import ApiError
+from ktray.chat.codec import Codec
+from ktray.chat.errors import TextError
+from ktray.chat.template import Message
+from ktray.chat.text_stream import TextStream
+from ktray.errors import UnavailableError
+from ktray.messages.generation import EngineClient, EngineLimits, FinishReason, Request, Sampling
+
+# Samplers work in float32, where a smaller temperature or top_p may round to zero.
+_GREEDY_BELOW = 1e-6
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+
+
+@dataclass(frozen=True)
+class Query:
+    prompt: Chat | str | Sequence[int]
+    sampling: Sampling
+    max_tokens: int | None = None  # None: all the room left in the context
+    stops: Sequence[str] = ()
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one engine output adds to the answer. Only the last has a finish reason."""
+
+    text: str
+    tokens: Sequence[int]
+    finish_reason: FinishReason | None
+    prompt_tokens: int
+    completion_tokens: int  # so far
+
+
+class Service:
+    def __init__(self, engine: EngineClient, codec: Codec, model_name: str) -> None:
+        self.model_name = model_name
+        self._engine, self._codec = engine, codec
+        self._limits: EngineLimits | None = None
+
+    async def limits(self) -> EngineLimits:
+        if self._limits is None:
+            self._limits = await self._engine.limits()
+        return self._limits
+
+    def prepare(self, query: Query, limits: EngineLimits) -> AsyncGenerator[Delta, None]:
+        """Tokenises and checks, which can take seconds: call it in a thread. Iterating starts the engine."""
+        try:
+            text = self._codec.text_stream(query.stops)
+        except TextError as error:
+            raise ApiError(str(error), "stop") from None
+        prompt = self._prompt(query.prompt, limits)
+        room = limits.context_length - len(prompt)
+        request = Request(
+            prompt,
+            min(query.max_tokens or room, room),
+            _simplest(query.sampling, limits.vocab_size),
+            frozenset() if query.ignore_eos else self._codec.end_tokens,
+        )
+        return self._deltas(request, text)
+
+    def _prompt(self, prompt: Chat | str | Sequence[int], limits: EngineLimits) -> tuple[int, ...]:
+        param = "messages" if isinstance(prompt, Chat) else "prompt"
+        try:
+            if isinstance(prompt, Chat):
+                prompt = self._codec.encode_chat(prompt.messages)
+            elif isinstance(prompt, str):
+                prompt = self._codec.encode(prompt)
+        except TextError as error:
+            raise ApiError(str(error), param) from None
+        if not prompt:
+            raise ApiError("the prompt has no tokens", param)
+        if len(prompt) >= limits.context_length:
+            raise ApiError(
+                f"the prompt has {len(prompt)} tokens, but this model's maximum context length is "
+                f"{limits.context_length} tokens, the answer included; shorten the prompt",
+                param,
+                "context_length_exceeded",
+            )
+        for token in (min(prompt), max(prompt)):
+            if not 0 <= token < limits.vocab_size:
+                raise ApiError(
+                    f"token id {token} is outside the vocabulary, 0 to {limits.vocab_size - 1}", param
+                )
+        return tuple(prompt)
+
+    async def _deltas(self, request: Request, text: TextStream) -> AsyncGenerator[Delta, None]:
+        count = 0
+        async with aclosing(self._engine.generate(request)) as outputs:
+            async for output in outputs:
+                tokens, reason, parts = output.tokens, output.finish_reason, []
+                for token in tokens[:-1] if reason == "stop" else tokens:
+                    parts.append(text.push(token))
+                    if text.stopped:
+                        tokens, reason = tokens[: len(parts)], "stop"
+                        break
+                if reason:
+                    parts.append(text.finish())
+                count += len(tokens)
+                delta = Delta("".join(parts), tokens, reason, len(request.prompt), count)
+                if reason:
+                    break
+                yield delta
+            else:
+                raise UnavailableError("the engine ended the answer before it was finished")
+        # The engine is released first, so that it does not generate on while a slow client reads.
+        yield delta
+
+
+def _simplest(sampling: Sampling, vocab_size: int) -> Sampling:
+    """The same distribution, in numbers that every sampler can hold."""
+    if min(sampling.temperature, sampling.top_p) < _GREEDY_BELOW:
+        return Sampling(seed=sampling.seed)
+    return sampling if sampling.top_k < vocab_size else replace(sampling, top_k=0)

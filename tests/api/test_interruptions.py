@@ -1,0 +1,88 @@
+import threading
+from contextlib import closing
+
+import openai
+import pytest
+
+from ktray.errors import UnavailableError
+from ktray.messages.generation import Output
+from tests.api.server import HANG, PATIENCE
+
+WORD = Output(tuple(b"one two"))
+DEATH = UnavailableError("stage 0 died")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("script", [[HANG], [WORD, HANG]], ids=["queued", "decoding"])
+def test_a_disconnect_cancels_the_request_even_while_the_engine_is_silent(server, script, stream):
+    server.engine.script = script
+    with closing(server.send("POST", "/v1/completions", {"prompt": "a", "stream": stream})):
+        assert server.engine.hanging.wait(PATIENCE)
+        assert not server.engine.closed.is_set()
+    assert server.engine.closed.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_cancels_the_request_before_the_answer_is_sent(server, stream):
+    server.engine.script = [WORD, HANG]
+    with closing(
+        server.send("POST", "/v1/completions", {"prompt": "a", "stop": " ", "stream": stream})
+    ) as http:
+        assert http.getresponse().status == 200
+        assert server.engine.closed.is_set()
+
+
+@pytest.mark.parametrize(("script", "stream"), [([DEATH], True), ([DEATH], False), ([WORD, DEATH], False)])
+def test_an_engine_that_fails_before_anything_is_sent_gives_503(server, script, stream):
+    server.engine.script = script
+    status, answer = server.call("POST", "/v1/completions", {"prompt": "a", "stream": stream})
+    assert (status, answer["error"]["message"]) == (503, "stage 0 died")
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [([DEATH], "stage 0 died"), ([], "before it was finished"), ([KeyError()], "KeyError")],
+)
+def test_a_failure_in_mid_stream_is_an_error_event(server, ending, cause):
+    server.engine.script = [WORD, *ending]
+    stream = server.complete(prompt="a", stream=True)
+    assert next(stream).choices[0].text == "one two"
+    with pytest.raises(openai.APIError, match=cause):
+        next(stream)
+
+
+def test_a_fault_in_the_server_is_still_json(server):
+    server.engine.script = [KeyError()]
+    status, answer = server.call("POST", "/v1/completions", {"prompt": "a"})
+    assert (status, answer["error"]["type"]) == (500, "server_error")
+
+
+@pytest.mark.parametrize("path", ["/health", "/stats"])
+def test_an_unavailable_engine_shows_its_cause(server, path):
+    server.engine.failure = DEATH
+    status, answer = server.call("GET", path)
+    assert (status, answer["error"]["message"]) == (503, "stage 0 died")
+
+
+def test_limits_are_asked_when_needed_and_kept_once_known(bare_server):
+    bare_server.engine.failure = DEATH
+    assert bare_server.call("GET", "/v1/models")[0] == 503
+    bare_server.engine.failure = None
+    assert [bare_server.call("GET", "/v1/models")[0] for _ in range(3)] == [200] * 3
+    assert bare_server.engine.limits_calls == 2
+
+
+def test_other_requests_are_served_while_a_prompt_is_tokenised(server, monkeypatch):
+    begun, may_end = threading.Event(), threading.Event()
+
+    def slow_encode(text):
+        begun.set()
+        assert may_end.wait(PATIENCE)
+        return [1]
+
+    monkeypatch.setattr(server.codec, "encode", slow_encode)
+    with closing(server.send("POST", "/v1/completions", {"prompt": "long"})) as slow:
+        assert begun.wait(PATIENCE)
+        assert server.call("POST", "/v1/completions", {"prompt": [1]})[0] == 200
+        may_end.set()
+        assert slow.getresponse().status == 200

@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from tokenizers import decoders, processors
+
+from ktray.chat.codec import load_codec
+from ktray.chat.errors import TextError
+from ktray.errors import ModelError
+from tests.chat.files import BOS, EOS, THINK, byte_tokenizer, byte_tokens, write_folder, write_gguf
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+@pytest.fixture(params=["folder", "gguf"])
+def make_codec(request, tmp_path):
+    if request.param == "folder":
+        return lambda **config: load_codec(write_folder(tmp_path, **config))
+    return lambda **config: load_codec(write_gguf(tmp_path / "model.gguf", **config))
+
+
+def decode(codec, tokens):
+    stream = codec.text_stream()
+    return "".join(map(stream.push, tokens)) + stream.finish()
+
+
+def test_added_tokens_are_matched_whole_and_only_control_tokens_are_hidden(make_codec):
+    codec = make_codec()
+    tokens = codec.encode("é<thínk>\0 </s>")
+    assert tokens == [*"é".encode(), THINK, 0, 32, EOS]
+    assert decode(codec, tokens) == "é<thínk>\0 "
+
+
+def test_ids_beyond_the_tokenizer_add_no_text(make_codec):
+    assert decode(make_codec(), [*b"a", 100_000, *b"b"]) == "ab"
+
+
+def test_a_model_that_wants_a_bos_gets_exactly_one(make_codec):
+    codec = make_codec(add_bos_token=True)
+    assert codec.encode("a") == codec.encode("<s>a") == [BOS, *b"a"]
+    assert codec.encode_chat(HELLO) == [BOS, *b"[user]hi[assistant]"]
+    assert make_codec(add_bos_token=True, chat_template="a").encode_chat(HELLO) == [BOS, *b"a"]
+
+
+def test_a_model_that_wants_no_bos_gets_none(make_codec):
+    assert make_codec(add_bos_token=False).encode("a") == [*b"a"]
+
+
+def test_a_post_processor_may_ask_for_the_bos_but_adds_no_eos(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", BOS), ("</s>", EOS)]
+    )
+    assert load_codec(write_folder(tmp_path, tokenizer)).encode("a") == [BOS, *b"a"]
+
+
+def test_saved_truncation_and_padding_do_not_touch_prompts(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=8)
+    assert load_codec(write_folder(tmp_path, tokenizer)).encode("abcd") == [*b"abcd"]
+
+
+def test_a_folder_ends_on_the_tokens_of_all_three_configs(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
+    (tmp_path / "config.json").write_text('\ufeff{"eos_token_id": 0}')
+    assert load_codec(write_folder(tmp_path)).end_tokens == {0, 1, 2, EOS}
+
+
+def test_a_gguf_ends_on_eos_eot_eom_and_well_known_control_tokens(tmp_path):
+    tokens = [*byte_tokens(), "<|endoftext|>", "</s>", "<|im_end|>"]
+    path = write_gguf(tmp_path / "model.gguf", tokens=tokens, eot_token_id=1, eom_token_id=2)
+    assert load_codec(path).end_tokens == {1, 2, 256, EOS}
+
+
+@pytest.mark.parametrize("model", ["folder", None, "none", "no_vocab"])
+def test_a_model_without_a_tokenizer_speaks_token_ids(tmp_path, model):
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": EOS}))
+    codec = load_codec(tmp_path if model == "folder" else write_gguf(tmp_path / "model.gguf", model=model))
+    assert decode(codec, [5, 1234]) == "5 1234 "
+    assert codec.end_tokens == {EOS}
+    for call, argument in [(codec.encode, "a"), (codec.encode_chat, HELLO), (codec.text_stream, ["a"])]:
+        with pytest.raises(TextError, match="need a tokenizer"):
+            call(argument)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"pre": "tekken"}, "pre-tokenizer 'tekken'.*refact"),
+        ({"pre": None}, "pre-tokenizer 'default'"),
+        ({"model": "llama"}, "'llama' tokenizer"),
+        ({"tokens": None}, "no tokenizer.ggml.tokens"),
+        ({"token_type": [1]}, "259 tokens but 1 token types"),
+        ({"merges": ["no such"]}, "damaged tokenizer"),
+    ],
+)
+def test_an_unusable_gguf_tokenizer_is_refused_by_name(tmp_path, keys, cause):
+    with pytest.raises(ModelError, match=cause):
+        load_codec(write_gguf(tmp_path / "model.gguf", **keys))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.json", b"version https://git-lfs"),
+        ("tokenizer_config.json", b"{"),
+        ("config.json", b"[]"),
+        ("generation_config.json", b'{"eos_token_id": "2"}'),
+        ("chat_template.jinja", b"\xff"),
+    ],
+)
+def test_a_damaged_file_is_refused_by_name(tmp_path, name, content):
+    (write_folder(tmp_path) / name).write_bytes(content)
+    with pytest.raises(ModelError, match=name):
+        load_codec(tmp_path)
+
+
+def test_a_tokenizer_that_is_not_byte_level_is_refused(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    with pytest.raises(ModelError, match="WordPiece"):
+        load_codec(write_folder(tmp_path, tokenizer))
+
+
+def test_serving_a_chat_imports_neither_torch_nor_ray(tmp_path):
+    script = (
+        "import sys, pathlib, ktray.api.app, ktray.chat.codec as codec\n"
+        f"assert codec.load_codec(pathlib.Path(sys.argv[1])).encode_chat({HELLO})\n"
+        "print([name for name in ('torch', 'ray') if name in sys.modules])"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, write_folder(tmp_path)], text=True)
+    assert output.strip() == "[]"
