@@ -1,0 +1,90 @@
+// The single-threaded vector kernels, as one table for each instruction set. simd/table.cpp fills the tables;
+// the rest of this folder divides work between threads and is compiled once.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ktray {
+
+// The forms in which a product takes its activations.
+enum Encoding { kFloat32, kInt8By32, kInt8By256, kEncodings };
+
+// Activations are about scale * code. The sums of codes let a kernel subtract a weight block's offsets once
+// for each group rather than once for each weight.
+template <int Size>
+struct Int8Block {
+  int8_t codes[Size];
+  float scale;
+  int16_t sums_of_16[Size / 16];
+  int16_t sums_of_32[Size < 64 ? 2 : Size / 32];  // read in pairs
+};
+
+// Rows of a weight, at any alignment.
+struct Panel {
+  const uint8_t* data = nullptr;
+  ptrdiff_t stride = 0;
+  int rows = 0;
+  int row_bytes = 0;
+};
+
+constexpr int kPanelRows = 32;
+
+struct TypeKernels {
+  int id;  // as in a GGUF header
+  int block_size;
+  int block_bytes;
+  Encoding encoding;
+  int rows_at_once;  // divides kPanelRows; fewer rows take just as long
+
+  // sums[t][r] = row r of `weights` times x[t], for at most kPanelRows rows. Meanwhile fetches `next` from memory.
+  void (*multiply)(const Panel& weights, const uint8_t* const* x, int tokens, float (*sums)[kPanelRows],
+                   const Panel& next);
+  void (*dequantise)(const uint8_t* row, int columns, float* out);
+};
+
+constexpr int kPageSize = 16;  // as in ktray/attention/spec.py
+constexpr int kKeysAtOnce = 64;
+constexpr int kQueriesAtOnce = 96;
+
+// One KV head of one sequence, in float16. A page holds keys as [key_dim][kPageSize] and values as
+// [kPageSize][value_dim]; if `latent`, it holds only [kPageSize][key_dim], and a value is the start of its key.
+struct CachedHead {
+  const uint16_t* keys;
+  const uint16_t* values;
+  ptrdiff_t page_stride;
+  const int32_t* pages;
+  int key_dim;
+  int value_dim;
+  bool latent;
+};
+
+struct Queries {
+  int count;            // at most kQueriesAtOnce
+  const float* values;  // [count][key_dim], already scaled
+  const int* visible;   // how many keys each query attends to, in ascending order
+  float* results;       // [count][value_dim]
+};
+
+struct Kernels {
+  const TypeKernels* types;
+  int type_count;
+
+  void (*encode[kEncodings])(const float* x, int count, uint8_t* out);
+  void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
+  void (*swiglu)(const float* gate, const float* up, int count, float* out);
+  // out += scale * x
+  void (*add_scaled)(const float* x, float scale, int count, float* out);
+
+  // The largest value that is not NaN, or -inf.
+  float (*largest)(const float* x, int count);
+  // out = exp((x - shift) / divisor), with 0 for NaN. Returns the sum.
+  double (*exponentials)(const float* x, float shift, float divisor, int count, float* out);
+
+  // Saturates. `count` is a multiple of 16.
+  void (*to_halves)(const float* x, int count, uint16_t* out);
+  // `scratch` has room for kKeysAtOnce keys.
+  void (*attend)(const CachedHead& head, const Queries& queries, float* scratch);
+};
+
+}  // namespace ktray

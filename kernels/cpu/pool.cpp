@@ -1,0 +1,145 @@
+#include "cpu/pool.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+#include <stdexcept>
+
+namespace ktray {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+void sleep_while(std::atomic<uint32_t>& word, uint32_t value) {
+  syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, value, nullptr, nullptr, 0);
+}
+
+void wake_all(std::atomic<uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+}
+
+// A container may forbid this, and an unpinned thread is only slower.
+void pin(int cpu) {
+  if (cpu < 0) return;
+  std::vector<cpu_set_t> set(cpu / CPU_SETSIZE + 1);
+  const size_t bytes = set.size() * sizeof(cpu_set_t);
+  CPU_SET_S(cpu, bytes, set.data());
+  sched_setaffinity(0, bytes, set.data());
+}
+
+}  // namespace
+
+Pool::Pool(std::vector<int> cpus, bool shares_cores)
+    : cpus_(std::move(cpus)), spin_(shares_cores ? 50 : 2000), runs_(cpus_.size()) {
+  if (cpus_.empty()) throw std::invalid_argument("a thread pool needs at least one CPU");
+  try {
+    for (int thread = 1; thread < threads(); ++thread) workers_.emplace_back(&Pool::work, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::pin_caller() const { pin(cpus_[0]); }
+
+void Pool::rest() { resting_ = true; }
+
+void Pool::keep_awake(bool awake) {
+  awake_ = awake;
+  if (awake) signal();
+}
+
+void Pool::dispatch(int items, Function function, const void* context) {
+  if (items <= 1 || workers_.empty()) {
+    for (int index = 0; index < items; ++index) function(context, {index, 0, index + 1 < items});
+    return;
+  }
+  function_ = function;
+  context_ = context;
+  unfinished_.store(items, std::memory_order_relaxed);
+  const auto boundary = [&](uint64_t thread) { return (items * thread + threads() - 1) / threads(); };
+  for (int thread = 0; thread < threads(); ++thread) {
+    runs_[thread].bounds.store(boundary(thread) | boundary(thread + 1) << 32, std::memory_order_release);
+  }
+  signal();
+  take_items(0);
+  await_items();
+}
+
+void Pool::take_items(int thread) {
+  uint32_t finished = 0;
+  for (int offset = 0; offset < threads(); ++offset) {
+    std::atomic<uint64_t>& bounds = runs_[(thread + offset) % threads()].bounds;
+    for (uint64_t seen = bounds.load(std::memory_order_relaxed);;) {
+      const int index = static_cast<uint32_t>(seen), end = seen >> 32;
+      if (index == end) break;
+      if (!bounds.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) continue;
+      // The job cannot end while this item is unreported, so only now is it safe to read what the job is.
+      function_(context_, {index, thread, index + 1 < end});
+      ++finished;
+      seen = bounds.load(std::memory_order_relaxed);
+    }
+  }
+  if (finished && unfinished_.fetch_sub(finished) == finished && caller_sleeps_) wake_all(unfinished_);
+}
+
+void Pool::await_items() {
+  const auto deadline = Clock::now() + spin_;
+  while (unfinished_ && Clock::now() < deadline) relax();
+  if (!unfinished_) return;
+  caller_sleeps_ = true;
+  while (const uint32_t left = unfinished_) sleep_while(unfinished_, left);
+  caller_sleeps_ = false;
+}
+
+void Pool::await_signal(uint32_t seen) {
+  const auto deadline = Clock::now() + spin_;
+  while (signals_ == seen) {
+    if (!resting_ && (awake_ || Clock::now() < deadline)) {
+      relax();
+    } else {
+      ++sleepers_;
+      sleep_while(signals_, seen);
+      --sleepers_;
+    }
+  }
+}
+
+void Pool::signal() {
+  resting_.store(false, std::memory_order_relaxed);
+  ++signals_;
+  if (sleepers_) wake_all(signals_);
+}
+
+void Pool::work(int thread) {
+  pthread_setname_np(pthread_self(), "ktray-pool");
+  pin(cpus_[thread]);
+  for (;;) {
+    const uint32_t seen = signals_;
+    if (stopping_) return;
+    take_items(thread);
+    await_signal(seen);
+  }
+}
+
+void Pool::stop() {
+  stopping_ = true;
+  signal();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+}  // namespace ktray
