@@ -60,16 +60,18 @@ class _Generation(Response):
         self._deltas, self._reply = deltas, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        tasks = (answering, asyncio.create_task(_disconnect(receive)))
+        tasks = [
+            asyncio.create_task(job) for job in (self._answer(scope, receive, send), _disconnect(receive))
+        ]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        if not answering.cancelled():
-            answering.result()
+        for task in tasks:
+            if not task.cancelled():
+                task.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._deltas):

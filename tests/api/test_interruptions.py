@@ -1,9 +1,11 @@
+import asyncio
 import threading
 from contextlib import closing
 
 import openai
 import pytest
 
+from ktray.api.app import create_app
 from ktray.errors import UnavailableError
 from ktray.messages.generation import Output
 from tests.api.server import HANG, PATIENCE
@@ -86,3 +88,26 @@ def test_other_requests_are_served_while_a_prompt_is_tokenised(server, monkeypat
         assert server.call("POST", "/v1/completions", {"prompt": [1]})[0] == 200
         may_end.set()
         assert slow.getresponse().status == 200
+
+
+def test_cancelling_the_handler_as_ray_serve_does_cancels_the_request(server):
+    server.engine.script = [WORD, HANG]
+    app = create_app(server.engine, server.codec, "m")
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b"", "headers": []}
+
+    async def cancel_while_sending():
+        inbox, sending = asyncio.Queue(), asyncio.Event()
+        inbox.put_nowait({"type": "http.request", "body": b'{"prompt": "a", "stream": true}'})
+
+        async def blocked_send(message):
+            sending.set()
+            await asyncio.Future()
+
+        handler = asyncio.create_task(app(scope, inbox.get, blocked_send))
+        await asyncio.wait_for(sending.wait(), PATIENCE)
+        handler.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await handler
+        assert server.engine.closed.is_set()
+
+    asyncio.run(cancel_while_sending())
