@@ -1,0 +1,106 @@
+"""From arrival times and counters to the figures that a benchmark reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ktray.cli.bench.client import Chunk, Stats
+from ktray.errors import KtrayError
+
+
+@dataclass(frozen=True)
+class PrefillRow:
+    tokens: int
+    tokens_per_second: float
+    first_token_ms: float
+
+
+@dataclass(frozen=True)
+class DecodeRow:
+    concurrency: int
+    tokens_per_second: float  # of all streams together
+    step_tokens: float  # below the concurrency if the engine splits its batch
+    step_ms: float  # the sum of the next three
+    expert_ms: float
+    stage_ms: float  # on the GPU, or in a CPU stage, without the experts
+    other_ms: float  # negative if stages overlap
+    experts_read: float  # distinct experts per layer and step
+    experts_if_uniform: float
+    distinct_tokens: float  # as a share of those generated
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    device: str
+    gpu_bytes: int
+    prefill: list[PrefillRow]
+    decode: list[DecodeRow]
+
+
+Row = TypeVar("Row", PrefillRow, DecodeRow)
+
+
+def prefill_row(tokens: int, seconds: float) -> PrefillRow:
+    return PrefillRow(tokens, tokens / seconds, 1000 * seconds)
+
+
+def decode_row(streams: Sequence[Sequence[Chunk]], before: Stats, after: Stats) -> DecodeRow:
+    """`before` is from when the last stream began, and `after` from when the first one ended."""
+
+    def grown(counter: str) -> float:
+        return after[counter] - before[counter]
+
+    rate, steps = _joint_rate(streams), grown("decode_steps")
+    if rate is None or not steps:
+        raise KtrayError(
+            f"the server did not decode {len(streams)} sequences at once for long enough to measure; "
+            "lower --concurrency, raise --tokens, or give the server a larger --max-batch-size or --kv-tokens"
+        )
+    if grown("preemptions"):
+        raise KtrayError(
+            f"{len(streams)} sequences do not fit the server's KV cache at once; "
+            "lower --concurrency or --tokens, or give the server more --kv-tokens"
+        )
+    step_tokens = grown("decode_tokens") / steps
+    step_ms = 1000 * step_tokens / rate
+    busy_ms = 1000 * grown("decode_stage_seconds") / steps
+    expert_ms = 1000 * grown("decode_expert_seconds") / steps
+    generated = [token for stream in streams for chunk in stream for token in chunk.tokens]
+    return DecodeRow(
+        concurrency=len(streams),
+        tokens_per_second=rate,
+        step_tokens=step_tokens,
+        step_ms=step_ms,
+        expert_ms=expert_ms,
+        stage_ms=busy_ms - expert_ms,
+        other_ms=step_ms - busy_ms,
+        experts_read=grown("decode_experts_read") / max(grown("decode_expert_layers"), 1),
+        experts_if_uniform=uniform_experts(after["experts"], after["experts_per_token"], step_tokens),
+        distinct_tokens=len(set(generated)) / len(generated),
+    )
+
+
+def uniform_experts(experts: int, per_token: int, tokens: float) -> float:
+    """How many distinct experts the tokens choose on average, if each chooses at random."""
+    return experts * (1 - (1 - per_token / experts) ** tokens)
+
+
+def median_row(rows: Sequence[Row]) -> Row:
+    """A whole row, so that its parts still add up. Of two middle ones, the slower."""
+    return sorted(rows, key=lambda row: row.tokens_per_second)[(len(rows) - 1) // 2]
+
+
+def _joint_rate(streams: Sequence[Sequence[Chunk]]) -> float | None:
+    """Tokens per second while all the streams ran, if they did.
+
+    Each stream is timed between two of its own chunks, so it does not matter how tokens were coalesced.
+    """
+    start, end = max(stream[0].time for stream in streams), min(stream[-1].time for stream in streams)
+    rate = 0.0
+    for stream in streams:
+        inside = [chunk for chunk in stream if start <= chunk.time <= end]
+        if len(inside) < 2:
+            return None
+        rate += sum(len(chunk.tokens) for chunk in inside[1:]) / (inside[-1].time - inside[0].time)
+    return rate

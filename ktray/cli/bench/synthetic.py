@@ -1,0 +1,157 @@
+"""Writes a GGUF file with a real model's shape, Q4_K_M's types, random weights and no tokenizer."""
+
+import functools
+import math
+import mmap
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from ktray.cli.bench.blocks import random_blocks
+from ktray.cli.bench.shapes import SHAPES, Dimensions, Shape
+from ktray.errors import KtrayError, format_bytes
+from ktray.weights.quant import F32, Q4_K, Q6_K, Q8_0, QuantType
+
+# Routing must follow the token, or all sequences would read the same experts, out of the processor's cache.
+# With these deviations a layer adds at most 0.7 to the residual's, so after 61 layers the embedding is
+# still 99% of its variance. Logits get a deviation below 1, so sampling gives varied tokens.
+_WEIGHT_DEVIATION = 0.01
+_EMBEDDING_DEVIATION = 64.0
+
+# A tensor is a run of pieces, each copied from a random place in a pool of blocks.
+_POOL_BYTES = 32 << 20
+_PIECE_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    dimensions: Dimensions
+    type: QuantType
+
+    @property
+    def size(self) -> int:
+        return self.type.row_bytes(math.prod(self.dimensions))
+
+
+def write_synthetic(path: Path, shape: str, layers: int | None = None) -> None:
+    """The same arguments give the same file. It appears whole or not at all, and replaces nothing."""
+    if shape not in SHAPES:
+        raise KtrayError(f"there is no synthetic shape {shape!r}; choose {' or '.join(SHAPES)}")
+    if layers is not None and layers < 1:
+        raise KtrayError(f"a model needs at least 1 layer, not {layers}")
+    model = SHAPES[shape](layers)
+    tensors = [
+        _Tensor(name, dimensions, _q4_k_m_type(name, dimensions, len(model.layers)))
+        for name, dimensions in model.tensors().items()
+    ]
+    try:
+        _refuse_to_replace(path)
+        _check_space(path, sum(tensor.size for tensor in tensors))
+        partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+        try:
+            _write_header(partial, f"Synthetic {shape}", model, tensors)
+            _append_weights(partial, tensors)
+            _refuse_to_replace(path)
+            partial.rename(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise KtrayError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _q4_k_m_type(name: str, dimensions: Dimensions, layers: int) -> QuantType:
+    if len(dimensions) == 1 or "ffn_gate_inp" in name:
+        return F32
+    if dimensions[-1] % Q4_K.block_size:
+        return Q8_0
+    if ".attn_v." in name or ".ffn_down" in name:
+        # The first and last eighth of the layers get more bits, and every third one between.
+        layer, middle = int(name.split(".")[1]), range(layers // 8, 7 * layers // 8)
+        return Q6_K if layer not in middle or layer in middle[2::3] else Q4_K
+    return Q6_K if name == "output.weight" else Q4_K
+
+
+def _refuse_to_replace(path: Path) -> None:
+    if os.path.lexists(path):
+        raise KtrayError(f"{path} exists; leave out --synthetic to measure it, or choose another name")
+
+
+def _check_space(path: Path, size: int) -> None:
+    free = shutil.disk_usage(path.parent).free
+    if size > free:
+        raise KtrayError(
+            f"{path} needs {format_bytes(size)}, its folder has {format_bytes(free)} free; "
+            "use fewer --layers or another folder"
+        )
+
+
+def _write_header(path: Path, title: str, model: Shape, tensors: list[_Tensor]) -> None:
+    writer = gguf.GGUFWriter(path, model.architecture)
+    writer.add_name(title)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(model.vocab_size)
+    writer.add_embedding_length(model.hidden)
+    writer.add_block_count(len(model.layers))
+    for key, value in model.settings.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{model.architecture}.{key}", value, kind)
+    for tensor in tensors:
+        stored_as = gguf.GGMLQuantizationType(tensor.type.id)
+        writer.add_tensor_info(tensor.name, tensor.dimensions, np.dtype(np.float32), tensor.size, stored_as)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _append_weights(path: Path, tensors: list[_Tensor]) -> None:
+    with path.open("r+b") as file:
+        pieces = list(_pieces(tensors, start=file.seek(0, os.SEEK_END)))
+        threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
+        try:
+            for _ in threads.map(lambda piece: _write_at(file.fileno(), *piece), pieces):
+                pass
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
+def _pieces(tensors: list[_Tensor], start: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Offsets in the file, each with the bytes to put there."""
+    rng = np.random.default_rng(0)
+
+    @functools.cache
+    def pool(type: QuantType, deviation: float) -> np.ndarray:
+        return random_blocks(type, _POOL_BYTES // type.block_bytes, deviation, rng)
+
+    for tensor in tensors:
+        start += -start % gguf.GGUF_DEFAULT_ALIGNMENT
+        if len(tensor.dimensions) == 1:
+            yield start, np.full(tensor.dimensions, "norm" in tensor.name, np.float32).view(np.uint8)
+        else:
+            is_embedding = tensor.name == "token_embd.weight"
+            blocks = pool(tensor.type, _EMBEDDING_DEVIATION if is_embedding else _WEIGHT_DEVIATION)
+            stride = _PIECE_BYTES - _PIECE_BYTES % tensor.type.block_bytes
+            for done in range(0, tensor.size, stride):
+                count = min(stride, tensor.size - done) // tensor.type.block_bytes
+                first = rng.integers(len(blocks) - count)
+                yield start + done, blocks[first : first + count].reshape(-1)
+        start += tensor.size
+
+
+def _write_at(descriptor: int, offset: int, data: np.ndarray) -> None:
+    """Through a mapping, because `write` locks the whole file and the threads would take turns."""
+    os.posix_fallocate(descriptor, offset, len(data))  # a full disk is then an error, not SIGBUS
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    with mmap.mmap(descriptor, lead + len(data), offset=offset - lead) as mapping:
+        np.frombuffer(mapping, np.uint8)[lead:] = data
