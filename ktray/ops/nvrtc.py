@@ -39,6 +39,10 @@ def check(result: tuple[Any, ...], action: str) -> Any:
     return result[-1]
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ktray"
+
+
 def compile_kernel(file: str, name: str, architecture: str) -> tuple[bytes, bytes]:
     """The symbol and the cubin of one kernel, for an architecture such as "sm_86". Needs no GPU."""
     source = (SOURCES / file).read_bytes()
@@ -46,8 +50,7 @@ def compile_kernel(file: str, name: str, architecture: str) -> tuple[bytes, byte
     headers |= {f"../{path.name}".encode(): path.read_bytes() for path in sorted(SOURCES.parent.glob("*.h"))}
     options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
     key = hashlib.sha256(repr((source, headers, name, options, _COMPILER_VERSION)).encode())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    entry = cache / "ktray" / "kernels" / key.hexdigest()
+    entry = cache_folder() / "kernels" / key.hexdigest()
 
     with contextlib.suppress(OSError):
         symbol, _, cubin = entry.read_bytes().partition(b"\n")
@@ -55,7 +58,7 @@ def compile_kernel(file: str, name: str, architecture: str) -> tuple[bytes, byte
             return symbol, cubin
     symbol, cubin = _run_nvrtc(file, source, headers, name, options)
     with contextlib.suppress(OSError):
-        _write_atomically(entry, symbol + b"\n" + cubin)
+        write_atomically(entry, symbol + b"\n" + cubin)
     return symbol, cubin
 
 
@@ -81,8 +84,8 @@ def _run_nvrtc(
         check(nvrtc.nvrtcDestroyProgram(program), action)
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
-    """Several stages may compile the same kernel at once."""
+def write_atomically(path: Path, content: bytes) -> None:
+    """Several stages may write the same file at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with open(Path(folder) / path.name, "wb") as draft:
@@ -123,7 +126,7 @@ def _three(dimensions: Dimensions) -> tuple[int, ...]:
 
 
 class Kernel:
-    """One `__global__` function, named as in C++: Kernel("linear.cu", "ktray::gemv<ktray::Q4K, 1>")."""
+    """One `__global__` function, named as in C++: Kernel("gemv.cu", "ktray::gemv<ktray::Q4K, 1>")."""
 
     def __init__(self, file: str, name: str) -> None:
         self.file = file
@@ -144,15 +147,18 @@ class Kernel:
         """Launch on torch's current stream.
 
         A tensor is passed as its address, an int as int32, a float as float32, None as a null pointer and a
-        ctypes value as it is.
+        ctypes value as it is. An empty grid launches nothing.
         """
+        blocks = _three(grid)
+        if 0 in blocks:
+            return
         self.load()
         _enter_context()
         values = [_to_c(argument) for argument in arguments]
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = torch._C._cuda_getCurrentRawStream(0)
         result = driver.cuLaunchKernel(
-            self._function, *_three(grid), *_three(block), 0, stream, ctypes.addressof(addresses), 0
+            self._function, *blocks, *_three(block), 0, stream, ctypes.addressof(addresses), 0
         )
         check(result, self.name)
 

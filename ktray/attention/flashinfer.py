@@ -1,0 +1,248 @@
+"""`Attention` on a GPU: kernels/gpu/attention.cu around FlashInfer's paged kernels.
+
+All batch sizes and all graphs share one set of buffers. A graph fixes only the layout of the plan, which
+in a decode step depends on the number of sequences alone. `prepare` rewrites the contents before each step.
+"""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ktray.attention import flashinfer_build, workspace
+from ktray.attention.flashinfer_build import MLA_RANK, MLA_ROPE_DIM
+from ktray.attention.flashinfer_step import StepBuffers
+from ktray.attention.spec import PAGE_SIZE, AttentionLimits, AttentionSpec, GqaSpec, MlaSpec
+from ktray.errors import PlanError
+from ktray.messages.step import Batch
+from ktray.ops.cuda import CudaOps
+from ktray.ops.nvrtc import Kernel, load_all
+
+GQA_HEAD_DIMS = (64, 128, 256)
+
+_GQA_STORE = Kernel("attention.cu", "ktray::gqa_store")
+_MLA_STORE = Kernel("attention.cu", "ktray::mla_store")
+_WIDEN = Kernel("attention.cu", "ktray::widen")
+_HEADS_PER_BLOCK = 4
+
+# FlashInfer's codes. Its functions take no keywords, hence the comments at each call.
+_CAUSAL = 1
+_TOKEN_MAJOR = 0
+_NO_WINDOW = -1
+
+
+class _Rope(ctypes.Structure):
+    """See kernels/gpu/attention.cu."""
+
+    _fields_ = (
+        ("frequencies", ctypes.c_void_p),
+        ("positions", ctypes.c_void_p),
+        ("pairs", ctypes.c_int32),
+        ("interleaved", ctypes.c_int32),
+        ("magnitude", ctypes.c_float),
+    )
+
+
+def check_supported(spec: AttentionSpec, limits: AttentionLimits, multiprocessors: int) -> None:
+    way_out = "set CUDA_VISIBLE_DEVICES to nothing to run this model on the CPU"
+    if isinstance(spec, GqaSpec):
+        if spec.head_dim not in GQA_HEAD_DIMS:
+            raise PlanError(
+                f"attention heads have size {spec.head_dim}; a GPU takes {GQA_HEAD_DIMS}; {way_out}"
+            )
+        return
+    if (spec.rank, spec.rope_dim) != (MLA_RANK, MLA_ROPE_DIM):
+        raise PlanError(
+            f"latent attention has size {spec.rank} + {spec.rope_dim}; a GPU takes "
+            f"{MLA_RANK} + {MLA_ROPE_DIM}; {way_out}"
+        )
+    # FlashInfer can lose the last key of a token whose heads straddle two of its tiles.
+    if 128 % spec.heads:
+        raise PlanError(f"latent attention has {spec.heads} heads; a GPU takes a divisor of 128; {way_out}")
+    items = workspace.work_items(spec, limits, multiprocessors)
+    if items > workspace.MLA_WORK_ITEMS:
+        raise PlanError(
+            f"steps of {limits.max_tokens} tokens need {items} work items, and FlashInfer holds "
+            f"{workspace.MLA_WORK_ITEMS}; use a smaller --chunk-size"
+        )
+
+
+class FlashInferAttention:
+    """The constructor builds or loads every kernel, so it should run before weights are read."""
+
+    def __init__(self, ops: CudaOps, spec: AttentionSpec, limits: AttentionLimits) -> None:
+        self._spec = spec
+        self._device = device = ops.device
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        check_supported(spec, limits, multiprocessors)
+
+        if isinstance(spec, GqaSpec):
+            load_all([_GQA_STORE, _WIDEN])
+            self._module = flashinfer_build.load(flashinfer_build.gqa_recipe, spec.head_dim)
+            shape: tuple[int, ...] = (2, limits.pages, PAGE_SIZE, spec.kv_heads, spec.head_dim)
+        else:
+            load_all([_MLA_STORE, _WIDEN])
+            self._module = flashinfer_build.load(flashinfer_build.mla_recipe, ops.hopper)
+            shape = (limits.pages, PAGE_SIZE, spec.rank + spec.rope_dim)
+        # Zeros, because a kernel may multiply the unused end of a page by a zero probability.
+        self._cache = torch.zeros(limits.layers, *shape, dtype=torch.float16, device=device)
+
+        size = workspace.partial_result_bytes(spec, multiprocessors)
+        self._partial_results = torch.zeros(size, dtype=torch.uint8, device=device)
+        self._step = StepBuffers(limits, workspace.plan_bytes(spec, limits, multiprocessors), device)
+        self._frequencies = torch.tensor(spec.rope.frequencies, dtype=torch.float32, device=device)
+        self._rope = _Rope(
+            self._frequencies.data_ptr(),
+            self._step.gpu["positions"].data_ptr(),
+            len(spec.rope.frequencies),
+            spec.rope.interleaved,
+            spec.rope.magnitude,
+        )
+        self._plan_layout: Any = None
+        self._sequences = 0
+
+    def prepare(self, batch: Batch, captured: bool) -> None:
+        spec, step = self._spec, self._step
+        self._sequences = sequences = len(batch.lengths)
+        step.write(batch)
+        buffers = (
+            self._partial_results,
+            step.gpu["plan"],
+            step.host["plan"],
+            step.host["query_offsets"],
+            step.host["page_offsets"],
+            step.host["lengths"][:sequences],  # the MLA planner counts these
+        )
+        if isinstance(spec, GqaSpec):
+            self._plan_layout = self._module.plan(
+                *buffers,
+                len(batch.positions),
+                sequences,
+                spec.heads,
+                spec.kv_heads,
+                PAGE_SIZE,
+                captured,
+                spec.head_dim,  # of keys
+                spec.head_dim,  # of values
+                True,  # causal
+                _NO_WINDOW,
+                -1,  # contexts are split as the planner sees fit,
+                False,  # which is not disabled
+                0,  # blocks left to other kernels
+                int(captured),  # the query length of every sequence, or 0 if they may differ
+                captured,  # and it is the same at every replay
+            )
+        else:
+            self._plan_layout, _ = self._module.plan(*buffers, spec.heads, spec.rank, True)
+        step.upload(batch)
+
+    def gqa(
+        self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
+    ) -> Tensor:
+        spec, step, sequences = self._spec, self._step.gpu, self._sequences
+        assert isinstance(spec, GqaSpec)
+        tokens = len(qkv)
+        keys, values = self._cache[layer]
+        queries = self._halves(tokens, spec.head_dim)
+        _GQA_STORE(
+            *_warp_per_head(tokens, spec.heads + 2 * spec.kv_heads),
+            queries,
+            keys,
+            values,
+            qkv,
+            qkv.stride(0),
+            q_norm,
+            k_norm,
+            float(eps),
+            step["slots"],
+            spec.heads,
+            spec.kv_heads,
+            self._rope,
+        )
+        out = self._halves(tokens, spec.head_dim)
+        self._module.paged_run(
+            self._partial_results,
+            step["plan"],
+            self._plan_layout,
+            queries,
+            keys,
+            values,
+            step["query_offsets"][: sequences + 1],
+            step["page_offsets"][: sequences + 1],
+            step["pages"],
+            step["last_page_lengths"][:sequences],
+            out,
+            None,  # log-sum-exp
+            _CAUSAL,
+            _TOKEN_MAJOR,
+            _NO_WINDOW,
+            False,  # programmatic dependent launch
+            *[None] * 8,  # custom masks, ALiBi slopes, multi-item scoring, cache scales
+            0.0,  # soft cap
+            float(spec.scale),
+            1.0,  # two settings for FlashInfer's own RoPE, which is off
+            1.0,
+            0,  # multi-item scoring again
+        )
+        return _widen(out).view(tokens, -1)
+
+    def mla(
+        self, layer: int, q_latent: Tensor, q_rope: Tensor, kv: Tensor, norm: Tensor, eps: float
+    ) -> Tensor:
+        spec, step = self._spec, self._step.gpu
+        assert isinstance(spec, MlaSpec)
+        tokens, widths = len(kv), [spec.rank, spec.rope_dim]
+        cache = self._cache[layer]
+        queries = self._halves(tokens, sum(widths))
+        _MLA_STORE(
+            *_warp_per_head(tokens, spec.heads + 1),
+            queries,
+            cache,
+            q_latent,
+            *q_latent.stride()[:2],
+            q_rope,
+            *q_rope.stride()[:2],
+            kv,
+            kv.stride(0),
+            norm,
+            float(eps),
+            step["slots"],
+            spec.heads,
+            spec.rank,
+            self._rope,
+        )
+        out = self._halves(tokens, spec.rank)
+        self._module.run(
+            self._partial_results,
+            step["plan"],
+            self._plan_layout,
+            *queries.split(widths, dim=-1),
+            *cache.split(widths, dim=-1),
+            step["pages"],
+            out,
+            None,  # log-sum-exp
+            _CAUSAL,
+            spec.heads,
+            PAGE_SIZE,
+            float(spec.scale),
+            False,  # the base of the log-sum-exp
+            1.0,  # three scales for an 8-bit cache
+            1.0,
+            None,
+        )
+        return _widen(out)
+
+    def _halves(self, tokens: int, width: int) -> Tensor:
+        return torch.empty(tokens, self._spec.heads, width, dtype=torch.float16, device=self._device)
+
+
+def _warp_per_head(tokens: int, heads: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (tokens, -(-heads // _HEADS_PER_BLOCK)), (32, _HEADS_PER_BLOCK)
+
+
+def _widen(halves: Tensor) -> Tensor:
+    out = torch.empty_like(halves, dtype=torch.float32)
+    count = halves.numel() // 4
+    _WIDEN(-(-count // 256), 256, out, halves, count)
+    return out

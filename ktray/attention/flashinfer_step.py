@@ -1,0 +1,44 @@
+"""The description of a step, at addresses that never change and so suit every CUDA graph."""
+
+import numpy as np
+import torch
+
+from ktray.attention.spec import PAGE_SIZE, AttentionLimits
+from ktray.attention.workspace import index_counts
+from ktray.messages.step import Batch
+
+
+class StepBuffers:
+    """A pinned buffer and its twin on the GPU. Both hold FlashInfer's plan, then the step's indices."""
+
+    def __init__(self, limits: AttentionLimits, plan_bytes: int, device: torch.device) -> None:
+        counts = {"plan": plan_bytes // 4} | index_counts(limits)
+        self._pinned = torch.zeros(sum(counts.values()), dtype=torch.int32, pin_memory=True)
+        self._twin = torch.zeros(len(self._pinned), dtype=torch.int32, device=device)
+        self.host = dict(zip(counts, self._pinned.split([*counts.values()]), strict=True))
+        self.gpu = dict(zip(counts, self._twin.split([*counts.values()]), strict=True))
+        self._arrays = {name: part.numpy() for name, part in self.host.items()}
+        self._pages_start = len(self._pinned) - counts["pages"]
+        self._uploaded = torch.cuda.Event()
+
+    def write(self, batch: Batch) -> None:
+        """Waits until the previous upload has left the pinned buffer."""
+        self._uploaded.synchronize()
+        self._put("query_offsets", batch.query_offsets)
+        self._put("page_offsets", batch.page_offsets)
+        self._put("lengths", batch.lengths)
+        self._put("last_page_lengths", (batch.lengths - 1) % PAGE_SIZE + 1)
+        self._put("positions", batch.positions)
+        self._put("slots", batch.slots)
+        self._put("pages", batch.pages)
+
+    def upload(self, batch: Batch) -> None:
+        used = self._pages_start + len(batch.pages)
+        self._twin[:used].copy_(self._pinned[:used], non_blocking=True)
+        self._uploaded.record()
+
+    def _put(self, name: str, values: np.ndarray) -> None:
+        room = self._arrays[name]
+        if len(values) > len(room):
+            raise ValueError(f"the step has {len(values)} {name}, but its limits allow {len(room)}")
+        room[: len(values)] = values

@@ -1,0 +1,64 @@
+"""The GPU memory that attention needs besides its pages. Imports no torch, so the planner can ask.
+
+The bounds follow FlashInfer's planners (`PrefillPlanImpl` and `MLAPlan` in its scheduler.cuh).
+"""
+
+from ktray.attention.spec import PAGE_SIZE, AttentionLimits, AttentionSpec, GqaSpec
+
+# The planner does not know the GPU's size, so it assumes the largest.
+MOST_MULTIPROCESSORS = 192
+MLA_WORK_ITEMS = 16384  # FlashInfer's fixed capacity
+
+_QUERY_TILE = 128  # the most (token, head) pairs in one work item
+_PADDING = 1024  # FlashInfer aligns each of its arrays
+
+
+def gpu_workspace_bytes(spec: AttentionSpec, limits: AttentionLimits) -> int:
+    """The fixed buffers, and one layer's float16 queries and results. The float32 result is the caller's."""
+    width = 2 * spec.head_dim if isinstance(spec, GqaSpec) else 2 * spec.rank + spec.rope_dim
+    return (
+        partial_result_bytes(spec, MOST_MULTIPROCESSORS)
+        + plan_bytes(spec, limits, MOST_MULTIPROCESSORS)
+        + 4 * sum(index_counts(limits).values())
+        + 2 * limits.max_tokens * spec.heads * width
+    )
+
+
+def partial_result_bytes(spec: AttentionSpec, multiprocessors: int) -> int:
+    """Long contexts are split between blocks, but only until each multiprocessor has two."""
+    if isinstance(spec, GqaSpec):
+        return (2 * multiprocessors * _QUERY_TILE + spec.heads) * (spec.head_dim + 1) * 4 + _PADDING
+    return 2 * multiprocessors * (_QUERY_TILE // 2) * (spec.rank * 2 + 4) + _PADDING
+
+
+def work_items(spec: AttentionSpec, limits: AttentionLimits, multiprocessors: int) -> int:
+    """At most this many in a step."""
+    if isinstance(spec, GqaSpec):
+        # The tile follows the mean query length, and may be as small as 16.
+        tiles = limits.max_tokens * (spec.heads // spec.kv_heads) // 16 + limits.max_sequences
+    else:
+        tiles = limits.max_tokens * spec.heads // _QUERY_TILE + 2 * limits.max_sequences
+    return tiles + 2 * multiprocessors
+
+
+def plan_bytes(spec: AttentionSpec, limits: AttentionLimits, multiprocessors: int) -> int:
+    """The list of work that FlashInfer's planner writes."""
+    if isinstance(spec, GqaSpec):
+        words = 4 * work_items(spec, limits, multiprocessors) + limits.max_sequences + limits.max_tokens
+    else:
+        words = 9 * MLA_WORK_ITEMS + 5 * multiprocessors
+    return 4 * words + _PADDING
+
+
+def index_counts(limits: AttentionLimits) -> dict[str, int]:
+    """The int32 arrays that describe a step. `pages` is last, so an upload can leave out its unused end."""
+    return {
+        "query_offsets": limits.max_sequences + 1,
+        "page_offsets": limits.max_sequences + 1,
+        "lengths": limits.max_sequences,
+        "last_page_lengths": limits.max_sequences,
+        "positions": limits.max_tokens,
+        "slots": limits.max_tokens,
+        # Sequences may share pages, so the size of the pool is no bound.
+        "pages": limits.max_sequences * -(-limits.context_length // PAGE_SIZE),
+    }

@@ -1,0 +1,48 @@
+"""Records kernels as CUDA graphs that share one pool of memory."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+class Graphs:
+    """The pool is smallest when the largest graph is captured first, since later ones reuse its blocks."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        # A pool lives only as long as one of its graphs.
+        self._latest: torch.cuda.CUDAGraph | None = None
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        pool = None if self._latest is None else self._latest.pool()
+        torch.cuda.synchronize()
+        # Collecting another graph or pinned memory makes calls that would invalidate the capture.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    result = _borrow(run())
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
+        self._latest = graph
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+def _borrow(tensor: Tensor) -> Tensor:
+    """A view that leaves the memory to the next capture. Logits for 64 batch sizes would take 1.3 GB."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

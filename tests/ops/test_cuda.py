@@ -1,0 +1,121 @@
+"""What only the GPU has: several kernels for one product, launches of bounded size, and graphs."""
+
+import numpy as np
+import pytest
+import torch
+
+from ktray.messages.generation import Sampling
+from ktray.ops.cuda import CudaOps
+from ktray.ops.cuda_linear import MAX_GEMV_TOKENS
+from ktray.weights.quant import BF16, F16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
+from ktray.weights.weight import Weight
+
+pytestmark = pytest.mark.gpu
+
+each_type = pytest.mark.parametrize("quant", QUANT_TYPES.values(), ids=QUANT_TYPES)
+# Where a block keeps its float16 scales, which random bytes would make infinite.
+SCALE_OFFSETS = {Q8_0: [0], Q4_K: [0, 2], Q6_K: [208]}
+
+
+@pytest.fixture(scope="module")
+def ops():
+    ops = CudaOps()
+    ops.prepare(QUANT_TYPES.values())
+    return ops
+
+
+def random_weight(quant, *shape):
+    rng = np.random.default_rng(shape)
+    if quant.is_float:
+        dtype = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}[quant]
+        return Weight(quant, torch.from_numpy(rng.standard_normal(shape)).to(dtype).view(torch.uint8).numpy())
+    blocks = rng.integers(0, 256, (np.prod(shape) // quant.block_size, quant.block_bytes), np.uint8)
+    for offset in SCALE_OFFSETS[quant]:
+        blocks[:, offset : offset + 2] = (
+            rng.uniform(-0.01, 0.01, (len(blocks), 1)).astype("f2").view(np.uint8)
+        )
+    return Weight(quant, blocks.reshape(*shape[:-1], -1))
+
+
+def random_input(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def product(x, weight):
+    """In float64, from operands rounded as the kernel for this many tokens rounds them."""
+    w = torch.from_numpy(weight.to_floats())
+    if weight.type != F32 and len(x) > MAX_GEMV_TOKENS:
+        dtype = torch.float16 if weight.type == F16 else torch.bfloat16
+        x, w = x.to(dtype), w.to(dtype)
+    return torch.einsum("t...c,...rc->t...r", x.double(), w.double())
+
+
+def assert_matches(result, expected):
+    torch.testing.assert_close(
+        result.cpu().double(), expected, rtol=0, atol=2e-5 * expected.abs().max().item()
+    )
+
+
+@each_type
+@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 11, 17, 70])
+def test_every_token_count_is_exact_up_to_its_operands(ops, quant, tokens):
+    weight, x = random_weight(quant, 67, 3 * max(32, quant.block_size)), random_input(tokens, 768)
+    x = x[:, : weight.shape[1]]
+    assert_matches(ops.linear(x.to(ops.device), [ops.load(weight)]), product(x, weight))
+
+
+@pytest.mark.parametrize("columns", [32, 256, 512, 1024, 2048, 7168])
+def test_rows_of_any_length_are_shared_out_among_threads(ops, columns):
+    weight, x = random_weight(Q8_0, 21, columns), random_input(2, columns)
+    assert_matches(ops.linear(x.to(ops.device), [ops.load(weight)]), product(x, weight))
+
+
+@each_type
+def test_a_product_with_enough_tiles_uses_large_ones(ops, quant):
+    columns = max(32, quant.block_size)
+    weight, x = random_weight(quant, 96, 130, columns), random_input(65, 96, columns)
+    assert_matches(ops.head_linear(x.to(ops.device), ops.load(weight)), product(x, weight))
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_weights_that_share_a_launch_keep_their_places(ops, tokens):
+    shapes = [(Q4_K, 5), (Q4_K, 2), (Q4_K, 7), (Q4_K, 3), (Q6_K, 9), (Q4_K, 1), (Q4_K, 6)]
+    weights, x = [random_weight(quant, rows, 256) for quant, rows in shapes], random_input(tokens, 256)
+    result = ops.linear(x.to(ops.device), [ops.load(weight) for weight in weights])
+    assert_matches(result, torch.cat([product(x, weight) for weight in weights], dim=1))
+
+
+def test_an_input_may_start_at_any_column(ops):
+    weight, x = random_weight(F16, 8, 64), random_input(2, 68)
+    assert_matches(ops.linear(x.to(ops.device)[:, 1:65], [ops.load(weight)]), product(x[:, 1:65], weight))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_large_read_only_strided_weight_arrives_whole(ops):
+    data = np.random.default_rng(0).integers(0, 256, (5000, 4100), np.uint8)[:, 3:4099]
+    data.flags.writeable = False
+    assert np.array_equal(ops.load(Weight(F16, data)).data.cpu().numpy(), data)
+
+
+def test_more_rows_than_one_launch_holds_are_sampled_as_if_alone(ops):
+    logits = random_input(70, 100).to(ops.device)
+    rules = [Sampling(temperature=1.0, seed=2**64 - 1 - row) for row in range(70)]
+    alone = [ops.sample(logits[row : row + 1], [rules[row]], [row])[0] for row in range(70)]
+    assert ops.sample(logits, rules, range(70)) == alone
+
+
+def test_graphs_that_share_memory_replay_in_any_order(ops):
+    weight = random_weight(Q6_K, 256, 256)
+    matrix, x = ops.load(weight), torch.zeros(3, 256, device=ops.device)
+    replays = {
+        n: ops.capture(lambda n=n: ops.linear(ops.linear(x[:n], [matrix]), [matrix])) for n in (3, 2, 1)
+    }
+    for step, n in enumerate([1, 3, 2, 3, 1]):
+        values = random_input(n, 256) + step
+        x[:n] = values.to(ops.device)
+        assert_matches(replays[n](), product(product(values, weight), weight))
+
+
+def test_the_environment_turns_hopper_paths_off(monkeypatch):
+    monkeypatch.setenv("KTRAY_HOPPER", "0")
+    assert not CudaOps().hopper

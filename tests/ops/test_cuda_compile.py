@@ -1,0 +1,69 @@
+"""The GPU kernels are compiled here for an RTX 3090, which needs no GPU."""
+
+import re
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ktray.ops import nvrtc
+from ktray.ops.cuda import kernels_for
+from ktray.weights.quant import QUANT_TYPES
+
+SM_86_SHARED_BYTES = 99 * 1024
+
+
+def largest_shared_section(cubin):
+    """Kernels are launched with no dynamic shared memory, so the ELF sections show all of it."""
+    (table,) = struct.unpack_from("<Q", cubin, 0x28)
+    size, count, names_index = struct.unpack_from("<HHH", cubin, 0x3A)
+    sections = [struct.unpack_from("<I20xQQ", cubin, table + i * size) for i in range(count)]
+    names = sections[names_index][1]
+    return max((n for name, _, n in sections if cubin.startswith(b".nv.shared", names + name)), default=0)
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    folder = tmp_path / "kernels" / "gpu"
+    folder.mkdir(parents=True)
+    (folder / "value.cuh").write_text("constexpr int kValue = 1;")
+    (folder / "put.cu").write_text('#include "value.cuh"\n__global__ void put(int* out) { *out = kValue; }')
+    monkeypatch.setattr(nvrtc, "SOURCES", folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return folder
+
+
+def test_every_kernel_compiles_for_sm_86_within_its_shared_memory():
+    kernels = {(kernel.file, kernel.name) for kernel in kernels_for(QUANT_TYPES.values())}
+    # Any one kernel of a file brings with it all those that are not templates.
+    for path in nvrtc.SOURCES.glob("*.cu"):
+        if path.name not in {file for file, _ in kernels}:
+            first = re.search(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", path.read_text())
+            kernels.add((path.name, f"ktray::{first[1]}"))
+    with ThreadPoolExecutor(4) as pool:
+        cubins = pool.map(lambda kernel: nvrtc.compile_kernel(*kernel, "sm_86")[1], kernels)
+    assert 0 < max(map(largest_shared_section, cubins)) <= SM_86_SHARED_BYTES
+
+
+def test_a_compiled_kernel_comes_from_the_cache(sources, monkeypatch):
+    first = nvrtc.compile_kernel("put.cu", "put", "sm_86")
+    monkeypatch.delattr(nvrtc, "_run_nvrtc")
+    assert nvrtc.compile_kernel("put.cu", "put", "sm_86") == first
+
+
+def test_another_header_or_architecture_is_compiled_afresh(sources):
+    first = nvrtc.compile_kernel("put.cu", "put", "sm_86")
+    assert nvrtc.compile_kernel("put.cu", "put", "sm_89") != first
+    (sources / "value.cuh").write_text("constexpr int kValue = 2;")
+    assert nvrtc.compile_kernel("put.cu", "put", "sm_86") != first
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(sources, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(sources / "put.cu"))
+    assert nvrtc.compile_kernel("put.cu", "put", "sm_86")[1].startswith(b"\x7fELF")
+
+
+def test_a_failure_carries_the_compilers_message(sources):
+    (sources / "value.cuh").write_text("")
+    with pytest.raises(nvrtc.CudaError, match='"kValue" is undefined'):
+        nvrtc.compile_kernel("put.cu", "put", "sm_86")
