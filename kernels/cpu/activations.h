@@ -35,12 +35,13 @@ class Activations {
     return buffers_[encoding].data() + index * strides_[encoding];
   }
 
-  // sums[t] = `panel` times the row index_of(t), for t below `tokens`, which is at most kTokensAtOnce.
+  // sums[t] = `panel` times the row index_of(t), for t below `tokens`, which is from 1 to kTokensAtOnce.
   template <class IndexOf>
   void multiply(const TypeKernels& type, const Panel& panel, int tokens, const IndexOf& index_of,
                 float (*sums)[kPanelRows], const Panel& next) const {
     const uint8_t* rows[kTokensAtOnce];
-    for (int token = 0; token < tokens; ++token) rows[token] = row(type.encoding, index_of(token));
+    rows[0] = row(type.encoding, index_of(0));
+    for (int token = 1; token < tokens; ++token) rows[token] = row(type.encoding, index_of(token));
     type.multiply(panel, rows, tokens, sums, next);
   }
 

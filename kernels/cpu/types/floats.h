@@ -1,0 +1,52 @@
+// The float types, taken 32 weights at a time.
+#pragma once
+
+#include "cpu/simd/float_block.h"
+
+namespace ktray::KTRAY_ISA {
+
+struct F32 {
+  using Block = FloatBlock;
+  static constexpr int kId = 0;
+  static constexpr int kBytes = 128;
+
+  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
+    for (int first = 0; first < 32; first += 8) {
+      Words words[8];
+      tile.read(4 * first, words);
+      KTRAY_UNROLL for (int index = 0; index < 8; ++index) block.columns[first + index] = Floats(words[index]);
+    }
+  }
+};
+
+struct F16 {
+  using Block = FloatBlock;
+  static constexpr int kId = 1;
+  static constexpr int kBytes = 64;
+
+  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
+    Words pairs[16];
+    tile.read(0, pairs);
+    KTRAY_UNROLL for (int pair = 0; pair < 16; ++pair) {
+      block.columns[2 * pair] = low_halves(pairs[pair]);
+      block.columns[2 * pair + 1] = low_halves(pairs[pair] >> 16);
+    }
+  }
+};
+
+struct BF16 {
+  using Block = FloatBlock;
+  static constexpr int kId = 30;
+  static constexpr int kBytes = 64;
+
+  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
+    Words pairs[16];
+    tile.read(0, pairs);
+    KTRAY_UNROLL for (int pair = 0; pair < 16; ++pair) {
+      block.columns[2 * pair] = Floats(pairs[pair] << 16);
+      block.columns[2 * pair + 1] = Floats(pairs[pair] & 0xffff0000);
+    }
+  }
+};
+
+}  // namespace ktray::KTRAY_ISA

@@ -1,0 +1,39 @@
+// Q4_K: 256 weights in eight groups.
+//
+//   bytes 0-3     float16 step and min_step
+//   bytes 4-11    the 6-bit scales, then minimums, of groups 0-3; above them the top two bits for groups 4-7
+//   bytes 12-15   the low four bits of the scales (low nibble) and minimums (high nibble) of groups 4-7
+//   bytes 16-143  4-bit codes; each 32 bytes hold one group in their low nibbles and the next in their high
+#pragma once
+
+#include "cpu/simd/quant_block.h"
+
+namespace ktray::KTRAY_ISA {
+
+struct Q4_K {
+  using Block = QuantBlock<QuantShape{.size = 256, .group = 32, .max_code = 15, .has_mins = true}>;
+  static constexpr int kId = 12;
+  static constexpr int kBytes = 144;
+
+  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
+    Words head[4];
+    tile.read(0, head);
+    block.step = low_halves(head[0]);
+    block.min_step = low_halves(head[0] >> 16);
+    block.scales[0] = head[1] & bytes_of(0x3f);
+    block.mins[0] = head[2] & bytes_of(0x3f);
+    block.scales[1] = (head[3] & bytes_of(0x0f)) | (head[1] >> 2 & bytes_of(0x30));
+    block.mins[1] = (head[3] >> 4 & bytes_of(0x0f)) | (head[2] >> 2 & bytes_of(0x30));
+
+    KTRAY_ROLLED for (int pair = 0; pair < 4; ++pair) {
+      Words nibbles[8];
+      tile.read(16 + 32 * pair, nibbles);
+      KTRAY_UNROLL for (int quad = 0; quad < 8; ++quad) {
+        block.codes[16 * pair + quad] = nibbles[quad] & bytes_of(0x0f);
+        block.codes[16 * pair + 8 + quad] = nibbles[quad] >> 4 & bytes_of(0x0f);
+      }
+    }
+  }
+};
+
+}  // namespace ktray::KTRAY_ISA

@@ -1,0 +1,177 @@
+"""What only the CPU promises: the same bits in any batch, weights read in place, and quiet threads."""
+
+import gc
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from ktray.ops.cpu import CpuOps
+from ktray.weights.quant import F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
+from ktray.weights.weight import Weight
+from tests.support.blocks import ISAS, cpus, fenced, instruction_set, random_weight
+
+each_type = pytest.mark.parametrize("quant", QUANT_TYPES.values(), ids=QUANT_TYPES)
+
+
+@pytest.fixture(params=ISAS)
+def ops(request):
+    with instruction_set(request.param):
+        yield CpuOps(cpus(3), shares_cores=True)
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+@each_type
+def test_a_product_has_the_same_bits_for_any_batch_and_threads(ops, quant):
+    weights, x = [ops.load(random_weight(quant, 70, 768))], normal(207, 768)
+    alone = CpuOps(cpus(1), shares_cores=True)
+    expected = torch.cat([alone.linear(row, weights) for row in x.split(1)])
+    for size in (7, 207):
+        assert torch.equal(torch.cat([ops.linear(part, weights) for part in x.split(size)]), expected)
+
+
+@each_type
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("rows", [1, 32, 45])
+def test_no_kernel_reads_outside_its_weight(ops, quant, at_end, rows):
+    weight = random_weight(quant, rows, 3 * max(quant.block_size, 32))
+    plain, guarded = ops.load(weight), ops.load(fenced(weight, at_end))
+    x, tokens = normal(2, plain.columns), torch.tensor([0, rows - 1], dtype=torch.int32)
+    assert torch.equal(ops.linear(x, [guarded]), ops.linear(x, [plain]))
+    assert torch.equal(ops.embed(guarded, tokens, 1.0), ops.embed(plain, tokens, 1.0))
+
+
+@each_type
+def test_weights_are_read_in_place_at_any_address(ops, quant):
+    weight, x = random_weight(quant, 32, 256), normal(2, 256)
+    shifted = np.zeros(weight.data.size + 1, np.uint8)[1:].reshape(weight.data.shape)
+    matrix = ops.load(Weight(quant, shifted))
+    shifted[...] = weight.data
+    assert torch.equal(ops.linear(x, [matrix]), ops.linear(x, [ops.load(weight)]))
+
+
+@pytest.mark.parametrize("quant", [Q8_0, Q4_K, Q6_K], ids=lambda quant: quant.name)
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_extreme_codes_do_not_saturate(ops, quant, byte):
+    blocks = random_weight(quant, 16, quant.block_size).data
+    codes = {Q8_0: slice(2, None), Q4_K: slice(4, None), Q6_K: slice(0, 208)}[quant]
+    blocks[:, codes] = byte
+    weight = Weight(quant, blocks)
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, quant.block_size)
+    expected = x.double() @ torch.tensor(weight.to_floats()).double().T
+    # Q4_K subtracts two sums of up to a thousand, each rounded to float32.
+    torch.testing.assert_close(ops.linear(x, [ops.load(weight)]).double(), expected, rtol=1e-6, atol=1e-4)
+
+
+@each_type
+def test_zero_and_nan_activations_reach_only_their_own_results(ops, quant):
+    x = normal(3, 256)
+    x[0] = 0
+    x[1, 77] = torch.nan
+    result = ops.linear(x, [ops.load(random_weight(quant, 8, 256))])
+    assert (result[0] == 0).all()
+    assert result[1].isnan().all()
+    assert result[2].isfinite().all()
+
+
+def test_a_replay_keeps_its_tensors_and_threads_alive():
+    def capture():
+        ops = CpuOps(cpus(2), shares_cores=True)
+        weights = [ops.load(random_weight(F32, 512, 512))]
+
+        def run():
+            return ops.linear(ops.linear(normal(64, 512), weights), weights)
+
+        return ops.capture(run), run()
+
+    replay, expected = capture()
+    gc.collect()
+    successors = [torch.zeros(64, 512) for _ in range(8)]
+    assert torch.equal(replay(), expected)
+    assert not any(tensor.any() for tensor in successors)
+
+
+def test_an_error_in_a_replay_reaches_python():
+    ops = CpuOps(cpus(1), shares_cores=True)
+    table, tokens = ops.load(random_weight(F32, 4, 32)), torch.tensor([4], dtype=torch.int32)
+    replay = ops.capture(lambda: ops.embed(table, tokens, 1.0))
+    with pytest.raises(ValueError, match="token 4 is outside the vocabulary of 4"):
+        replay()
+
+
+def test_kernels_run_again_after_a_capture_fails():
+    ops = CpuOps(cpus(1), shares_cores=True)
+    with pytest.raises(ValueError, match="float32"):
+        ops.capture(lambda: ops.swiglu(normal(1, 64).double()))
+    with pytest.raises(ValueError, match="32 columns and its input 64"):
+        ops.linear(normal(1, 64), [ops.load(random_weight(F32, 4, 32))])
+
+
+def test_every_item_runs_once_with_changing_callers_and_a_missing_cpu():
+    ops = CpuOps([*cpus(4), 100000], shares_cores=True)
+    weight = ops.load(Weight.from_floats(np.ones((200, 32))))
+    x, total = torch.ones(1, 32), torch.zeros(1, 200)
+
+    def add_often():
+        for _ in range(300):
+            ops.linear_add(x, weight, total, 1.0)
+            ops.pool.rest()
+
+    for _ in range(3):
+        with ThreadPoolExecutor(1) as caller:
+            caller.submit(add_often).result()
+    assert (total == 900 * 32).all()
+
+
+def test_only_a_caller_that_asks_is_pinned():
+    allowed = os.sched_getaffinity(0)
+    ops = CpuOps([max(allowed)], shares_cores=True)
+
+    def pin():
+        ops.pool.pin_caller()
+        return os.sched_getaffinity(0)
+
+    with ThreadPoolExecutor(1) as caller:
+        assert caller.submit(pin).result() == {max(allowed)}
+    assert os.sched_getaffinity(0) == allowed
+
+
+def test_workers_sleep_unless_kept_awake():
+    others = {thread.id for thread in psutil.Process().threads()}
+    pool = CpuOps(cpus(2), shares_cores=False).pool
+    (worker,) = (
+        psutil.Process(thread.id) for thread in psutil.Process().threads() if thread.id not in others
+    )
+
+    def settles_as(status):
+        deadline, streak = time.monotonic() + 10, 0
+        while streak < 10 and time.monotonic() < deadline:
+            streak = streak + 1 if worker.status() == status else 0
+            time.sleep(0.003)
+        return streak == 10
+
+    for send_to_sleep in (lambda: pool.keep_awake(False), pool.rest):
+        pool.keep_awake(True)
+        assert settles_as(psutil.STATUS_RUNNING)
+        send_to_sleep()
+        assert settles_as(psutil.STATUS_SLEEPING)
+
+
+def test_the_environment_chooses_the_instruction_set():
+    def start(name):
+        code = "from ktray.experts.kernel import ExpertKernel; print(ExpertKernel([0], True, 32, 1, 1).isa)"
+        environment = {**os.environ, "KTRAY_CPU_ISA": name}
+        return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+
+    assert start("portable").stdout == "portable\n"
+    refusal = f"KTRAY_CPU_ISA is 'sse9', which this processor cannot run; use one of {', '.join(ISAS)}"
+    assert refusal in start("sse9").stderr
