@@ -7,6 +7,10 @@ import numpy as np
 PAGE_SIZE = 16  # tokens
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
 @dataclass(frozen=True)
 class Rope:
     """Rotates pairs of channels: (2i, 2i + 1) if `interleaved`, else (i, i + half)."""

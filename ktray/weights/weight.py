@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from ktray.weights.quant import F32, QuantType
+from ktray.weights.quant import F16, F32, QuantType
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,11 @@ class Weight:
     data: np.ndarray
 
     @classmethod
-    def from_floats(cls, values: np.ndarray) -> "Weight":
-        return cls(F32, np.ascontiguousarray(values, np.float32).view(np.uint8))
+    def from_floats(cls, values: np.ndarray, type: QuantType = F32) -> "Weight":
+        """`type` is F32 or F16."""
+        return cls(
+            type, np.ascontiguousarray(values, {F32: np.float32, F16: np.float16}[type]).view(np.uint8)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -34,6 +37,17 @@ class Weight:
         """Both ends must fall between blocks."""
         return Weight(self.type, self.data[..., self.type.row_bytes(start) : self.type.row_bytes(stop)])
 
+    def split_rows(self, parts: int) -> "Weight":
+        """[rows, columns] -> [parts, rows / parts, columns]."""
+        return Weight(self.type, self.data.reshape(parts, -1, self.data.shape[-1]))
+
+    def transposed(self) -> "Weight":
+        """A copy with the last two dimensions swapped. Only for float types."""
+        elements = self.data.view(f"u{self.type.block_bytes}")
+        return Weight(self.type, np.ascontiguousarray(elements.swapaxes(-1, -2)).view(np.uint8))
+
     def to_floats(self) -> np.ndarray:
         """A float32 copy. Meant for small tensors."""
-        return np.array(gguf.dequantize(np.ascontiguousarray(self.data), gguf.GGMLQuantizationType(self.type.id)))
+        return np.array(
+            gguf.dequantize(np.ascontiguousarray(self.data), gguf.GGMLQuantizationType(self.type.id))
+        )

@@ -1,0 +1,53 @@
+"""A stage's side of the expert exchange. The model sees this interface, however the shards are reached."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from torch import Tensor
+
+from ktray.exchange.mailbox import Mailbox
+from ktray.experts.calls import native_client
+from ktray.ops.cpu import CpuOps
+
+Meanwhile = Callable[[], None] | None
+
+
+class ExpertClient(Protocol):
+    def add_to(
+        self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile
+    ) -> None:
+        """Add the routed experts' weighted results. `meanwhile` runs while the shards compute."""
+
+
+class NoExperts:
+    """Leaves the routed experts out, for a warm-up that concerns only the stage's own device."""
+
+    def add_to(
+        self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile
+    ) -> None:
+        if meanwhile:
+            meanwhile()
+
+
+class CpuExpertClient:
+    def __init__(self, mailboxes: list[Mailbox], ops: CpuOps) -> None:
+        self._mailboxes, self._pool = mailboxes, ops.pool
+        self._client = native_client(mailboxes)
+
+    @contextmanager
+    def step(self, captured: bool) -> Iterator[None]:
+        """Surrounds a forward pass, which has finished without error once this ends."""
+        yield
+
+    def add_to(
+        self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile
+    ) -> None:
+        # Stage and shards have the same cores here, so running side by side would gain nothing.
+        if meanwhile:
+            meanwhile()
+        self._client.send(self._pool, layer, len(x), x.data_ptr(), ids.data_ptr(), weights.data_ptr())
+        self._client.receive(len(x), residual.data_ptr())
+
+    def close(self) -> None:
+        """There is nothing to release."""

@@ -1,0 +1,120 @@
+"""The blocks that layers are made of. Each normalises the residual stream and adds its result back in place."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ktray.attention.base import Attention
+from ktray.attention.spec import MlaSpec
+from ktray.experts.client import ExpertClient
+from ktray.models.spec import ModelSpec
+from ktray.ops.base import Ops
+from ktray.weights.quant import F16
+from ktray.weights.weight import Weight
+
+Weights = dict[str, Weight]
+
+
+def load_vector(ops: Ops, weight: Weight) -> Tensor:
+    return torch.from_numpy(weight.to_floats()).to(ops.device)
+
+
+class GqaBlock:
+    def __init__(self, spec: ModelSpec, ops: Ops, weights: Weights) -> None:
+        self._spec, self._ops = spec, ops
+        self._norm = load_vector(ops, weights["attn_norm"])
+        self._qkv = [ops.load(weights[role]) for role in ("attn_q", "attn_k", "attn_v")]
+        self._q_norm = load_vector(ops, weights["attn_q_norm"]) if spec.qk_norm else None
+        self._k_norm = load_vector(ops, weights["attn_k_norm"]) if spec.qk_norm else None
+        self._output = ops.load(weights["attn_output"])
+
+    def __call__(self, residual: Tensor, attention: Attention, layer: int) -> None:
+        ops, eps = self._ops, self._spec.norm_eps
+        qkv = ops.linear(ops.rms_norm(residual, self._norm, eps), self._qkv)
+        mixed = attention.gqa(layer, qkv, self._q_norm, self._k_norm, eps)
+        ops.linear_add(mixed, self._output, residual, self._spec.residual_scale)
+
+
+class MlaBlock:
+    """Latent attention in its absorbed form: queries move into the latent space, so keys are never expanded."""
+
+    def __init__(self, spec: ModelSpec, ops: Ops, weights: Weights) -> None:
+        assert isinstance(spec.attention, MlaSpec)
+        assert spec.latent_heads
+        self._spec, self._ops = spec, ops
+        self._heads, self._key_dim = spec.attention.heads, spec.latent_heads.key_dim
+        self._norm = load_vector(ops, weights["attn_norm"])
+        self._expand_query = None
+        if spec.latent_heads.query_rank:
+            self._expand_query = load_vector(ops, weights["attn_q_a_norm"]), ops.load(weights["attn_q_b"])
+        self._query = ops.load(weights["attn_q_a" if self._expand_query else "attn_q"])
+        self._latent = ops.load(weights["attn_kv_a_mqa"])
+        self._latent_norm = load_vector(ops, weights["attn_kv_a_norm"])
+        self._to_latent, self._from_latent = map(ops.load, self._head_matrices(weights))
+        self._output = ops.load(weights["attn_output"])
+
+    def __call__(self, residual: Tensor, attention: Attention, layer: int) -> None:
+        ops, eps = self._ops, self._spec.norm_eps
+        both = ops.linear(ops.rms_norm(residual, self._norm, eps), [self._query, self._latent])
+        query, kv = both[:, : self._query.rows], both[:, self._query.rows :]
+        if self._expand_query:
+            norm, expand = self._expand_query
+            query = ops.linear(ops.rms_norm(query, norm, eps), [expand])
+        query = query.unflatten(1, (self._heads, -1))  # [T, heads, key_dim + rope_dim]
+        q_latent = ops.head_linear(query[..., : self._key_dim], self._to_latent)  # [T, heads, rank]
+        mixed = attention.mla(layer, q_latent, query[..., self._key_dim :], kv, self._latent_norm, eps)
+        values = ops.head_linear(mixed, self._from_latent)  # [T, heads, value_dim]
+        ops.linear_add(values.flatten(1), self._output, residual, self._spec.residual_scale)
+
+    def _head_matrices(self, weights: Weights) -> tuple[Weight, Weight]:
+        if "attn_kv_b" not in weights:
+            return weights["attn_k_b"], weights["attn_v_b"]
+        both = weights["attn_kv_b"].split_rows(self._heads)  # [heads, key_dim + value_dim, rank]
+        keys = both[:, : self._key_dim]
+        # Quant blocks run along the wrong axis for the transpose, so these weights alone are decoded.
+        keys = keys if keys.type.is_float else Weight.from_floats(keys.to_floats(), F16)
+        return keys.transposed(), both[:, self._key_dim :]
+
+
+class Mlp:
+    """A gated MLP on input that is already normalised."""
+
+    def __init__(self, spec: ModelSpec, ops: Ops, weights: Weights, suffix: str = "") -> None:
+        self._spec, self._ops = spec, ops
+        self._gate_up = [ops.load(weights[role + suffix]) for role in ("ffn_gate", "ffn_up")]
+        self._down = ops.load(weights["ffn_down" + suffix])
+
+    def __call__(self, x: Tensor, residual: Tensor) -> None:
+        ops = self._ops
+        ops.linear_add(
+            ops.swiglu(ops.linear(x, self._gate_up)), self._down, residual, self._spec.residual_scale
+        )
+
+
+class DenseBlock:
+    def __init__(self, spec: ModelSpec, ops: Ops, weights: Weights) -> None:
+        self._spec, self._ops = spec, ops
+        self._norm = load_vector(ops, weights["ffn_norm"])
+        self._mlp = Mlp(spec, ops, weights)
+
+    def __call__(self, residual: Tensor, experts: ExpertClient, layer: int) -> None:
+        self._mlp(self._ops.rms_norm(residual, self._norm, self._spec.norm_eps), residual)
+
+
+class MoeBlock:
+    def __init__(self, spec: ModelSpec, ops: Ops, weights: Weights) -> None:
+        self._spec, self._ops = spec, ops
+        self._routing = replace(spec.routing, scale=spec.routing.scale * spec.residual_scale)
+        self._norm = load_vector(ops, weights["ffn_norm"])
+        self._router = ops.load(Weight.from_floats(weights["ffn_gate_inp"].to_floats()))
+        self._bias = load_vector(ops, weights["exp_probs_b"]) if "exp_probs_b" in weights else None
+        self._shared = Mlp(spec, ops, weights, "_shexp") if spec.shared_width else None
+
+    def __call__(self, residual: Tensor, experts: ExpertClient, layer: int) -> None:
+        ops = self._ops
+        x = ops.rms_norm(residual, self._norm, self._spec.norm_eps)
+        ids, weights = ops.route(ops.linear(x, [self._router]), self._bias, self._routing)
+        shared = partial(self._shared, x, residual) if self._shared else None
+        experts.add_to(residual, layer, x, ids, weights, meanwhile=shared)

@@ -1,0 +1,46 @@
+"""A run of a model's layers on one device, with the embedding if it is the first and the head if it is the last."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ktray.attention.base import Attention
+from ktray.experts.client import ExpertClient
+from ktray.models.blocks import DenseBlock, GqaBlock, MlaBlock, MoeBlock, load_vector
+from ktray.models.model import Model
+from ktray.ops.base import Ops
+
+
+class Decoder:
+    def __init__(self, model: Model, layers: range, ops: Ops, progress: Callable[[float], None]) -> None:
+        self._spec = spec = model.spec
+        self._ops, self._layers = ops, layers
+        self.is_first, self.is_last = layers.start == 0, layers.stop == spec.layers
+        if self.is_first:
+            self._embedding = ops.load(model.embedding())
+        if self.is_last:
+            head = model.head()
+            self._norm = load_vector(ops, head["output_norm"]) * spec.logit_scale
+            self._output = (
+                self._embedding if self.is_first and spec.tied_embeddings else ops.load(head["output"])
+            )
+        self._blocks = []
+        for layer in layers:
+            weights = model.layer(layer)
+            attend = (MlaBlock if spec.latent_heads else GqaBlock)(spec, ops, weights)
+            feed_forward = (DenseBlock if layer in spec.dense_layers else MoeBlock)(spec, ops, weights)
+            self._blocks.append((attend, feed_forward))
+            progress(len(self._blocks) / len(layers))
+
+    def forward(self, inputs: Tensor, attention: Attention, experts: ExpertClient) -> Tensor:
+        """Tokens [T] on the first stage, else the residual stream [T, hidden], which is changed in place."""
+        residual = (
+            self._ops.embed(self._embedding, inputs, self._spec.embedding_scale) if self.is_first else inputs
+        )
+        for layer, (attend, feed_forward) in zip(self._layers, self._blocks, strict=True):
+            attend(residual, attention, layer - self._layers.start)
+            feed_forward(residual, experts, layer)
+        return residual
+
+    def logits(self, residual: Tensor) -> Tensor:
+        return self._ops.linear(self._ops.rms_norm(residual, self._norm, self._spec.norm_eps), [self._output])

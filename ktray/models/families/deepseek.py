@@ -1,0 +1,94 @@
+"""DeepSeek-V2, V3 and R1: latent attention, leading dense layers, grouped routing and shared experts."""
+
+from ktray.attention.spec import MlaSpec
+from ktray.models.config import Config
+from ktray.models.family import Family, common_fields
+from ktray.models.rope import read_rope, yarn_gain
+from ktray.models.spec import LatentHeads, ModelSpec
+from ktray.ops.routing import Routing
+
+_GGUF_SOFTMAX, _GGUF_SIGMOID = 1, 2
+
+
+def describe(config: Config) -> ModelSpec:
+    config.expect("moe_layer_freq", 1)
+    heads = _latent_heads(config)
+    width = config.count("moe_intermediate_size")
+    return ModelSpec(
+        **common_fields(config),
+        attention=_attention(config, heads),
+        latent_heads=heads,
+        routing=_routing(config),
+        expert_width=width,
+        shared_width=width * config.count("n_shared_experts", 0),
+        dense_layers=frozenset(range(config.count("first_k_dense_replace", 0))),
+        dense_width=config.count("intermediate_size"),
+    )
+
+
+def _latent_heads(config: Config) -> LatentHeads:
+    query_rank = config.count("q_lora_rank", 0)
+    if not config.is_gguf:
+        return LatentHeads(query_rank, config.count("qk_nope_head_dim"), config.count("v_head_dim"))
+    # Newer files give the cache's sizes under the plain keys, and the heads' under keys of their own.
+    key_dim = config.count("key_length_mla", config.count("head_dim")) - config.count("qk_rope_head_dim")
+    return LatentHeads(query_rank, key_dim, config.count("value_length_mla", config.count("v_head_dim")))
+
+
+def _attention(config: Config, heads: LatentHeads) -> MlaSpec:
+    rope_dim = config.count("qk_rope_head_dim")
+    if config.is_gguf:
+        # One number stands for both strengths, which all published models have equal. It includes YaRN's 0.1.
+        rotated = everywhere = config.number("yarn_log_multiplier", 0) / 0.1
+    else:
+        rotated, everywhere = config.number("mscale", 0), config.number("mscale_all_dim", 0)
+    magnitude = yarn_gain(config, rotated) / yarn_gain(config, everywhere) if rotated and everywhere else None
+    return MlaSpec(
+        heads=config.count("num_attention_heads"),
+        rank=config.count("kv_lora_rank"),
+        rope_dim=rope_dim,
+        scale=(heads.key_dim + rope_dim) ** -0.5 * yarn_gain(config, everywhere) ** 2,
+        rope=read_rope(config, rope_dim, config.expect("rope_interleave", True, False), magnitude),
+    )
+
+
+def _routing(config: Config) -> Routing:
+    if config.is_gguf:
+        is_v3 = config.expect("expert_gating_func", _GGUF_SOFTMAX, _GGUF_SIGMOID) == _GGUF_SIGMOID
+        grouped = True
+    else:
+        is_v3 = config.get("model_type") == "deepseek_v3"
+        grouped = is_v3 or config.expect("topk_method", "greedy", "group_limited_greedy") != "greedy"
+    return Routing(
+        experts=config.count("num_experts"),
+        top_k=config.count("num_experts_per_tok"),
+        sigmoid=is_v3,
+        normalise=bool(config.get("norm_topk_prob", is_v3 and not config.is_gguf)),
+        scale=config.number("routed_scaling_factor", 1.0),
+        groups=config.count("n_group", 1) if grouped else 1,
+        top_groups=config.count("topk_group", 1) if grouped else 1,
+        group_terms=2 if is_v3 else 1,
+    )
+
+
+FAMILY = Family(
+    model_types=("deepseek_v2", "deepseek_v3"),
+    gguf_architecture="deepseek2",
+    describe=describe,
+    gguf_keys={
+        "first_k_dense_replace": "leading_dense_block_count",
+        "n_shared_experts": "expert_shared_count",
+        "n_group": "expert_group_count",
+        "topk_group": "expert_group_used_count",
+        "norm_topk_prob": "expert_weights_norm",
+        "routed_scaling_factor": "expert_weights_scale",
+        "expert_gating_func": "expert_gating_func",
+        "q_lora_rank": "attention.q_lora_rank",
+        "kv_lora_rank": "attention.kv_lora_rank",
+        "qk_rope_head_dim": "rope.dimension_count",
+        "v_head_dim": "attention.value_length",
+        "key_length_mla": "attention.key_length_mla",
+        "value_length_mla": "attention.value_length_mla",
+        "yarn_log_multiplier": "rope.scaling.yarn_log_multiplier",
+    },
+)

@@ -1,0 +1,164 @@
+"""A model on disk: its description, and its weights by role with their shapes checked. Imports no torch."""
+
+from pathlib import Path
+
+from ktray.attention.spec import GqaSpec, MlaSpec
+from ktray.errors import ModelError
+from ktray.experts.slices import Expert
+from ktray.models.config import Config
+from ktray.models.families import FAMILIES
+from ktray.models.family import Family
+from ktray.models.names import LAYER_NAMES, MODEL_NAMES, gguf_name
+from ktray.models.spec import ModelSpec
+from ktray.weights.checkpoint import Checkpoint, open_checkpoint
+from ktray.weights.quant import COLUMN_MULTIPLE, QuantType
+from ktray.weights.weight import Weight
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Model:
+    def __init__(self, path: Path) -> None:
+        """Reads headers only."""
+        self.checkpoint = open_checkpoint(path)
+        family = _find_family(self.checkpoint)
+        self.spec = family.describe(Config(self.checkpoint, family.gguf_keys))
+        self._layer_names = LAYER_NAMES | dict(family.safetensors_names)
+        _check_counts(self.spec, path)
+
+    def embedding(self) -> Weight:
+        return self._find("token_embd", None, (self.spec.vocab_size, self.spec.hidden))
+
+    def head(self) -> dict[str, Weight]:
+        spec = self.spec
+        output = self._find(
+            "token_embd" if spec.tied_embeddings else "output", None, (spec.vocab_size, spec.hidden)
+        )
+        return {"output_norm": self._find("output_norm", None, (spec.hidden,)), "output": output}
+
+    def layer(self, layer: int) -> dict[str, Weight]:
+        """All but the routed experts."""
+        shapes = self._attention_shapes(layer) | self._feed_forward_shapes(layer)
+        return {role: self._find(role, layer, shape) for role, shape in shapes.items()}
+
+    def types(self, layers: range) -> set[QuantType]:
+        """Of what a stage with these layers may load."""
+        groups = [self.head(), *map(self.layer, layers)]
+        return {self.embedding().type, *(weight.type for group in groups for weight in group.values())}
+
+    def experts(self, layer: int) -> list[Expert]:
+        width, hidden = self.spec.expert_width, self.spec.hidden
+        down = self._per_expert("ffn_down_exps", layer, (hidden, width))
+        if self._has("ffn_gate_up_exps", layer):
+            fused = self._per_expert("ffn_gate_up_exps", layer, (2 * width, hidden))
+            gate, up = [both[:width] for both in fused], [both[width:] for both in fused]
+        else:
+            gate, up = (
+                self._per_expert(role, layer, (width, hidden)) for role in ("ffn_gate_exps", "ffn_up_exps")
+            )
+        return [Expert(*parts) for parts in zip(gate, up, down, strict=True)]
+
+    def _attention_shapes(self, layer: int) -> Shapes:
+        spec, hidden = self.spec, self.spec.hidden
+        shapes: Shapes = {"attn_norm": (hidden,)}
+        match spec.attention, spec.latent_heads:
+            case GqaSpec(heads, kv_heads, dim), _:
+                shapes |= {"attn_q": (heads * dim, hidden), "attn_output": (hidden, heads * dim)}
+                shapes |= dict.fromkeys(("attn_k", "attn_v"), (kv_heads * dim, hidden))
+                if spec.qk_norm:
+                    shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (dim,))
+            case MlaSpec(heads, rank, rope_dim), sizes if sizes:
+                queries, low = heads * (sizes.key_dim + rope_dim), sizes.query_rank
+                if low:
+                    shapes |= {"attn_q_a": (low, hidden), "attn_q_a_norm": (low,), "attn_q_b": (queries, low)}
+                else:
+                    shapes["attn_q"] = (queries, hidden)
+                shapes |= {"attn_kv_a_mqa": (rank + rope_dim, hidden), "attn_kv_a_norm": (rank,)}
+                if self._has("attn_k_b", layer):
+                    shapes |= {
+                        "attn_k_b": (heads, rank, sizes.key_dim),
+                        "attn_v_b": (heads, sizes.value_dim, rank),
+                    }
+                else:
+                    shapes["attn_kv_b"] = (heads * (sizes.key_dim + sizes.value_dim), rank)
+                shapes["attn_output"] = (hidden, heads * sizes.value_dim)
+        return shapes
+
+    def _feed_forward_shapes(self, layer: int) -> Shapes:
+        spec, hidden = self.spec, self.spec.hidden
+        shapes: Shapes = {"ffn_norm": (hidden,)}
+        suffix, width = "", spec.dense_width
+        if layer not in spec.dense_layers:
+            suffix, width = "_shexp", spec.shared_width
+            shapes["ffn_gate_inp"] = (spec.routing.experts, hidden)
+            if spec.routing.sigmoid:
+                shapes["exp_probs_b"] = (spec.routing.experts,)
+        if width:
+            shapes |= dict.fromkeys((f"ffn_gate{suffix}", f"ffn_up{suffix}"), (width, hidden))
+            shapes[f"ffn_down{suffix}"] = (hidden, width)
+        return shapes
+
+    def _per_expert(self, role: str, layer: int, shape: tuple[int, int]) -> list[Weight]:
+        name, count = self._name(role, layer), self.spec.routing.experts
+        if "{}" not in name:
+            stacked = self._tensor(name, (count, *shape))
+            return [stacked[expert] for expert in range(count)]
+        weights = [self._tensor(name.format(expert), shape) for expert in range(count)]
+        if len({weight.type for weight in weights}) > 1:
+            raise ModelError(f"{self.checkpoint.path}: the tensors {name.format('*')} differ in type")
+        return weights
+
+    def _name(self, role: str, layer: int | None) -> str:
+        if self.checkpoint.is_gguf:
+            return gguf_name(role, layer)
+        return (
+            MODEL_NAMES[role]
+            if layer is None
+            else f"model.layers.{layer}.{self._layer_names.get(role, role)}"
+        )
+
+    def _has(self, role: str, layer: int) -> bool:
+        return self._name(role, layer) in self.checkpoint.tensors
+
+    def _find(self, role: str, layer: int | None, shape: tuple[int, ...]) -> Weight:
+        return self._tensor(self._name(role, layer), shape)
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
+        path, weight = self.checkpoint.path, self.checkpoint.tensors.get(name)
+        if weight is None:
+            raise ModelError(f"{path} has no tensor {name}")
+        if weight.shape != shape:
+            raise ModelError(
+                f"{path}: tensor {name} has shape {weight.shape}, but the model's settings imply {shape}"
+            )
+        if len(shape) > 1 and shape[-1] % COLUMN_MULTIPLE:
+            raise ModelError(
+                f"{path}: tensor {name} has {shape[-1]} columns; ktray needs a multiple of {COLUMN_MULTIPLE}"
+            )
+        return weight
+
+
+def _find_family(checkpoint: Checkpoint) -> Family:
+    if checkpoint.is_gguf:
+        key, known = "general.architecture", {family.gguf_architecture: family for family in FAMILIES}
+    else:
+        key, known = "model_type", {name: family for family in FAMILIES for name in family.model_types}
+    name = str(checkpoint.metadata.get(key))
+    if name not in known:
+        raise ModelError(f"{checkpoint.path} has {key} {name!r}; ktray runs {', '.join(sorted(known))}")
+    return known[name]
+
+
+def _check_counts(spec: ModelSpec, path: Path) -> None:
+    """What no tensor's shape would reveal."""
+    routing = spec.routing
+    group_size, remainder = divmod(routing.experts, routing.groups)
+    if remainder or routing.top_groups > routing.groups or routing.top_k > routing.top_groups * group_size:
+        raise ModelError(
+            f"{path}: cannot choose {routing.top_k} of {routing.experts} experts "
+            f"from {routing.top_groups} of {routing.groups} equal groups"
+        )
+    if isinstance(spec.attention, GqaSpec) and spec.attention.heads % spec.attention.kv_heads:
+        raise ModelError(
+            f"{path}: {spec.attention.heads} query heads cannot share {spec.attention.kv_heads} KV heads"
+        )
