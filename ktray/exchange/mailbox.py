@@ -67,7 +67,9 @@ class Mailbox:
         self.arrays: dict[str, np.ndarray] = {}
         offset = _native.MAILBOX_HEADER_BYTES
         for slot in layout.slots:
-            self.arrays[slot.name] = np.frombuffer(memory, slot.dtype, math.prod(slot.shape), offset).reshape(slot.shape)
+            self.arrays[slot.name] = np.frombuffer(memory, slot.dtype, math.prod(slot.shape), offset).reshape(
+                slot.shape
+            )
             offset += slot.size
         self._memory = memory
         self.header = _native.Mailbox(self.address, layout.server, layout.patience, layout.spin)

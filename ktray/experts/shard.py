@@ -1,0 +1,89 @@
+"""One NUMA node's share of the routed experts, and the threads that serve it."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ktray import _native
+from ktray.exchange.mailbox import Layout, Mailbox
+from ktray.experts.calls import ExpertAnswer, ExpertCall, native_slots
+from ktray.experts.kernel import ExpertKernel
+from ktray.experts.slices import Expert, copy_experts, read_in, slice_expert
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    index: int
+    count: int
+    cpus: tuple[int, ...]  # one for each thread
+    shares_cores: bool  # with a stage or another shard, so waiting threads must not spin
+    layout: Layout  # of its mailboxes
+
+
+class ExpertShard:
+    """Add the layers, then `serve`."""
+
+    _server: _native.ExpertServer | None = None
+
+    def __init__(self, plan: ShardPlan) -> None:
+        self._plan = plan
+        # Calls from other nodes go through a mailbox as well, so that only the pinned threads compute.
+        self._remote = Mailbox(plan.layout)
+        self._remote_lock = threading.Lock()
+        max_tokens, hidden = self._remote.arrays["x"].shape
+        top_k = self._remote.arrays["ids"].shape[1]
+        self._kernel = ExpertKernel(plan.cpus, plan.shares_cores, hidden, top_k, max_tokens)
+
+    def add_layer(self, layer: int, experts: Sequence[Expert]) -> None:
+        """A lone shard reads the mapped file in place; one of several copies its slices to its own node."""
+        plan, held = self._plan, experts
+        with _running_on(plan.cpus):
+            if plan.count == 1:
+                read_in(experts)
+            else:
+                held = copy_experts(
+                    [slice_expert(e, i, plan.index, plan.count) for i, e in enumerate(experts)]
+                )
+        gate, up, down = zip(*held, strict=True)
+        self._kernel.add_layer(layer, gate, up, down)
+
+    def serve(self, mailboxes: Sequence[Mailbox]) -> None:
+        self._mailboxes = [*mailboxes, self._remote]
+        slots = [*map(native_slots, self._mailboxes)]
+        self._server = _native.ExpertServer(self._kernel.native, slots, self._plan.shares_cores)
+
+    def call(self, call: ExpertCall) -> ExpertAnswer:
+        header, arrays, tokens = self._remote.header, self._remote.arrays, len(call.x)
+        with self._remote_lock:
+            busy, read = header.busy_nanoseconds, header.experts_read
+            arrays["x"][:tokens], arrays["ids"][:tokens], arrays["weights"][:tokens] = (
+                call.x,
+                call.ids,
+                call.weights,
+            )
+            header.post(call.layer, tokens)
+            header.wait()
+            out = arrays["out"][:tokens].copy()
+            return ExpertAnswer(out, header.busy_nanoseconds - busy, header.experts_read - read)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.stop()
+
+    def __del__(self) -> None:
+        """The threads must end before the mailboxes and weights that they read are released."""
+        self.close()
+
+
+@contextlib.contextmanager
+def _running_on(cpus: Sequence[int]) -> Iterator[None]:
+    before = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, before)
