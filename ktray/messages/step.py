@@ -1,8 +1,80 @@
 """What passes between the engine and the stages."""
 
+import pickle
+from array import array
 from dataclasses import dataclass
 
 import numpy as np
+
+from ktray.messages.generation import Sampling
+
+
+@dataclass(frozen=True)
+class TokenSource:
+    """Names a token that an earlier step samples, before the engine has heard what it is."""
+
+    step: int
+    row: int  # among that step's sampled tokens
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One sequence's part of a step."""
+
+    tokens: tuple[int, ...] | TokenSource
+    start: int  # the position of the first token
+    pages: "array[int]"  # exactly those that the sequence needs up to the chunk's end
+    sampling: Sampling | None  # if the next token is wanted
+
+    @property
+    def size(self) -> int:
+        return 1 if isinstance(self.tokens, TokenSource) else len(self.tokens)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    step: int  # counts up from 0
+    chunks: tuple[Chunk, ...]
+
+    @property
+    def is_decode(self) -> bool:
+        return all(chunk.size == 1 for chunk in self.chunks)
+
+    @property
+    def source_steps(self) -> list[int]:
+        return sorted({chunk.tokens.step for chunk in self.chunks if isinstance(chunk.tokens, TokenSource)})
+
+    def encode(self) -> bytes:
+        """Ray passes bytes on as they are, but would serialise an object again for every stage."""
+        return pickle.dumps(self)
+
+    @staticmethod
+    def decode(data: bytes) -> "StepPlan":
+        return pickle.loads(data)
+
+
+@dataclass(frozen=True)
+class StepCost:
+    seconds: float = 0.0  # from the first kernel to the last, waits for experts included
+    expert_seconds: float = 0.0  # on the slowest shard
+    experts_read: int = 0  # distinct experts, summed over layers
+
+    def __add__(self, other: "StepCost") -> "StepCost":
+        return StepCost(
+            self.seconds + other.seconds,
+            self.expert_seconds + other.expert_seconds,
+            self.experts_read + other.experts_read,
+        )
+
+
+@dataclass(frozen=True)
+class StepResult:
+    tokens: tuple[int, ...]  # one for each chunk that asked
+    cost: StepCost
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,32 @@
+"""Keeps an embedded Ray on loopback. All of it must be in place before `import ray`.
+
+Left alone, a Ray head calls cloud-metadata addresses and a usage server even with usage stats off, and finds
+its own address by way of a public DNS server.
+"""
+
+import os
+import site
+from pathlib import Path
+
+NO_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run`, Ray uploads the working folder
+}
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this is what keeps 127.0.0.1
+
+
+def embedded_environment(home: Path) -> dict[str, str]:
+    """Only a file in the home folder stops the metadata calls, so Ray gets a private one. Caches stay put."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    defaults = {
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # Hugging Face's and ktray's
+        "FLASHINFER_WORKSPACE_BASE": str(Path.home()),
+        "CUDA_CACHE_PATH": str(Path.home() / ".nv/ComputeCache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_worker_niceness": "0",
+        # Its count includes shared memory, and at 95% it would kill the shard that holds the model.
+        "RAY_memory_monitor_refresh_ms": "0",
+    }
+    kept = {name: os.environ.get(name) or value for name, value in defaults.items()}
+    return kept | NO_REPORTS | LOOPBACK | {"HOME": str(home)}

@@ -1,0 +1,49 @@
+"""Which CPUs the expert shards run on."""
+
+from dataclasses import dataclass
+
+from ktray.errors import PlanError
+from ktray.planner.hardware import Hardware
+from ktray.settings import Settings, parse_cpu_list
+
+
+@dataclass(frozen=True)
+class CorePlan:
+    shards: tuple[tuple[int, ...], ...]
+    shared: bool  # stages or other shards run on the same CPUs
+    note: str | None = None
+
+
+def plan_cores(settings: Settings, hardware: Hardware, gpu_stages: int) -> CorePlan:
+    nodes = hardware.numa_nodes
+    if settings.numa_nodes:
+        nodes = tuple(map(parse_cpu_list, settings.numa_nodes.split(";")))
+        if strangers := {cpu for node in nodes for cpu in node} - hardware.cpus:
+            raise PlanError(
+                f"--numa-nodes names CPU {min(strangers)}, but this process may use only {sorted(hardware.cpus)}"
+            )
+    usable = min(len(hardware.cpus), hardware.cpu_quota or len(hardware.cpus))
+    listed = sum(map(len, nodes))
+    limit = listed if settings.numa_nodes else usable
+    note = None
+    if settings.expert_threads:
+        threads = min(settings.expert_threads, limit)
+        if threads < settings.expert_threads:
+            note = f"--expert-threads {settings.expert_threads} is more than the {limit} usable CPUs; using {threads}"
+    elif settings.numa_nodes:
+        threads = listed
+    else:
+        # A GPU's stage needs a CPU to launch from, and the router, the engine and Ray share one more.
+        spare = gpu_stages + 1 if gpu_stages else 0
+        threads = max(1, min(len(hardware.cpus - hardware.second_threads), usable - spare))
+
+    # Nodes take turns, and each gives whole cores first. Its lowest CPUs, where interrupts land, come last.
+    ranked = [sorted(node, key=lambda cpu: (cpu in hardware.second_threads, -cpu)) for node in nodes]
+    turns = sorted((turn, node, cpu) for node, cpus in enumerate(ranked) for turn, cpu in enumerate(cpus))[
+        :threads
+    ]
+    shards = tuple(
+        filter(None, (tuple(cpu for _, n, cpu in turns if n == node) for node in range(len(nodes))))
+    )
+    overlap = len({cpu for _, _, cpu in turns}) < threads
+    return CorePlan(shards, shared=not gpu_stages or overlap or threads >= usable, note=note)

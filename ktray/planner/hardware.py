@@ -1,0 +1,89 @@
+"""What this machine offers to this process. Opens no CUDA context."""
+
+import math
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from ktray.settings import parse_cpu_list
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    numa_nodes: tuple[tuple[int, ...], ...]  # the allowed CPUs of each node that has any
+    memory_bytes: int
+    gpus: tuple[Gpu, ...] = ()
+    second_threads: frozenset[int] = frozenset()  # CPUs that share a core with a lower allowed one
+    cpu_quota: int | None = None  # in whole CPUs
+
+    @property
+    def cpus(self) -> frozenset[int]:
+        return frozenset(cpu for node in self.numa_nodes for cpu in node)
+
+
+def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
+    allowed = os.sched_getaffinity(0)
+
+    def allowed_in(file: Path) -> tuple[int, ...]:
+        return tuple(cpu for cpu in parse_cpu_list(_read(file)) if cpu in allowed)
+
+    nodes = sorted(filter(None, map(allowed_in, sys.glob("devices/system/node/node*/cpulist"))))
+    cores = map(allowed_in, sys.glob("devices/system/cpu/cpu*/topology/thread_siblings_list"))
+    return Hardware(
+        numa_nodes=tuple(nodes) or (tuple(sorted(allowed)),),
+        memory_bytes=_memory_limit(sys / "fs/cgroup"),
+        gpus=probe_gpus(),
+        second_threads=frozenset(cpu for core in cores for cpu in core[1:]),
+        cpu_quota=_cpu_quota(sys / "fs/cgroup"),
+    )
+
+
+def probe_gpus() -> tuple[Gpu, ...]:
+    """Those in CUDA_VISIBLE_DEVICES, in its order."""
+    tool = shutil.which("nvidia-smi") or shutil.which("/usr/lib/wsl/lib/nvidia-smi")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not tool or visible == "":
+        return ()
+    command = [tool, "--query-gpu=index,uuid,memory.free,name", "--format=csv,noheader,nounits"]
+    try:
+        lines = subprocess.run(
+            command, capture_output=True, text=True, check=True, timeout=60
+        ).stdout.splitlines()
+        rows = [line.split(", ", 3) for line in lines]
+        gpus = {index: Gpu(uuid, name, int(free) << 20) for index, uuid, free, name in rows}
+    except (subprocess.SubprocessError, OSError, ValueError):  # the tool is there, but no working driver
+        return ()
+    names = [*gpus] if visible is None else [name.strip() for name in visible.split(",") if name.strip()]
+    return tuple(
+        gpu for name in names for index, gpu in gpus.items() if name == index or gpu.uuid.startswith(name)
+    )
+
+
+def _memory_limit(cgroup: Path) -> int:
+    limits = [_read(cgroup / name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cpu_quota(cgroup: Path) -> int | None:
+    quota, _, period = _read(cgroup / "cpu.max").partition(" ")
+    if not quota:
+        quota, period = _read(cgroup / "cpu/cpu.cfs_quota_us"), _read(cgroup / "cpu/cpu.cfs_period_us")
+    return max(1, math.floor(int(quota) / int(period))) if quota.isdigit() and period.isdigit() else None
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,86 @@
+"""The deployment plan. Every buffer size and every warm-up shape derives from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ktray.attention.spec import PAGE_SIZE, AttentionLimits
+from ktray.exchange.link import link_layout
+from ktray.exchange.mailbox import Layout
+from ktray.experts.shard import ShardPlan
+from ktray.models.spec import ModelSpec
+from ktray.planner.hardware import Gpu
+from ktray.settings import Settings
+
+MAX_CAPTURED_SEQUENCES = 64  # larger decode batches are slow enough to hide the cost of launching from Python
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    layers: range
+    gpu: Gpu | None
+    cpus: tuple[int, ...]  # of its thread pool, if it has no GPU
+
+
+@dataclass(frozen=True)
+class DeploymentPlan:
+    settings: Settings
+    model_path: Path
+    model: ModelSpec
+    stages: tuple[StagePlan, ...]
+    shards: tuple[ShardPlan, ...]
+    context_length: int
+    pages: int
+    max_tokens: int  # in a step
+    max_sequences: int  # in a step
+    notes: tuple[str, ...]  # for the user
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.pages * PAGE_SIZE
+
+    @property
+    def steps_in_flight(self) -> int:
+        """One on each stage, and one queued behind the first so that no stage waits for a Ray call."""
+        return len(self.stages) + 1
+
+    @property
+    def captured_sequences(self) -> int:
+        """Decode batches of every size up to this are captured, so none is padded."""
+        return min(self.max_sequences, MAX_CAPTURED_SEQUENCES)
+
+    @property
+    def distinct_gpus(self) -> int:
+        return len({stage.gpu for stage in self.stages if stage.gpu})
+
+    def attention_limits(self, stage: int) -> AttentionLimits:
+        layers = len(self.stages[stage].layers)
+        return AttentionLimits(layers, self.pages, self.max_tokens, self.max_sequences, self.context_length)
+
+    def link_layout(self, sender: int) -> Layout:
+        """From each stage to the next, and from the last to the first."""
+        name = f"stage {sender}"
+        if sender == len(self.stages) - 1:
+            return link_layout(name, "int32", (self.max_sequences,))
+        return link_layout(name, "float32", (self.max_sequences, self.model.hidden))
+
+    @property
+    def object_store_bytes(self) -> int:
+        """Mailboxes and activations in flight, twice over for fragmentation, and room for Ray's own objects."""
+        mailboxes = len(self.stages) * sum(shard.layout.size for shard in self.shards)
+        links = sum(self.link_layout(stage).size for stage in range(len(self.stages)))
+        activations = len(self.stages) * self.max_tokens * self.model.hidden * 4
+        return 2 * (mailboxes + self.steps_in_flight * (links + activations)) + (128 << 20)
+
+    def summary(self) -> str:
+        devices = ", ".join(
+            dict.fromkeys(stage.gpu.name if stage.gpu else "the CPU" for stage in self.stages)
+        )
+        threads = sum(len(shard.cpus) for shard in self.shards)
+        return (
+            f"{_counted(len(self.stages), 'stage')} on {devices}; {_counted(len(self.shards), 'expert shard')} with "
+            f"{_counted(threads, 'thread')}; context {self.context_length}, KV pool {self.kv_tokens} tokens"
+        )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

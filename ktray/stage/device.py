@@ -1,0 +1,62 @@
+"""Chooses the back ends for a stage's device. The GPU's are imported only when there is one."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from ktray.attention.base import Attention
+from ktray.attention.cpu import CpuAttention
+from ktray.errors import PlanError
+from ktray.exchange.mailbox import Mailbox
+from ktray.experts.client import CpuExpertClient, ExpertClient
+from ktray.ops.base import Ops
+from ktray.ops.cpu import CpuOps
+from ktray.planner.plan import DeploymentPlan
+from ktray.weights.quant import QuantType
+
+_NO_GPU_WAY_OUT = "install ktray[cuda], or use --device cpu"
+
+
+class ExpertExchange(ExpertClient, Protocol):
+    def step(self, captured: bool) -> AbstractContextManager[None]:
+        """Surrounds a forward pass, which has finished without error once this ends."""
+
+    def close(self) -> None:
+        """Must be called before the mailboxes are released."""
+
+
+@dataclass(frozen=True)
+class Device:
+    ops: Ops
+    attention: Attention
+    experts: ExpertExchange
+    notes: tuple[str, ...] = ()  # for the user
+
+
+def open_device(
+    plan: DeploymentPlan, stage: int, mailboxes: list[Mailbox], types: Iterable[QuantType]
+) -> Device:
+    """Builds or loads every kernel, so that a broken installation shows before any weight is read."""
+    spec, limits = plan.model.attention, plan.attention_limits(stage)
+    if plan.stages[stage].gpu is None:
+        cpu = CpuOps(plan.stages[stage].cpus, shares_cores=True)
+        return Device(cpu, CpuAttention(cpu, spec, limits), CpuExpertClient(mailboxes, cpu))
+
+    if not torch.cuda.is_available():
+        cause = "the NVIDIA driver is too old for it" if torch.version.cuda else "it was built without CUDA"
+        raise PlanError(f"torch {torch.__version__} cannot use the GPU, as {cause}; {_NO_GPU_WAY_OUT}")
+    try:
+        from ktray.attention.flashinfer import FlashInferAttention
+        from ktray.experts.cuda_client import CudaExpertClient
+        from ktray.ops.cuda import CudaOps
+
+        gpu = CudaOps()
+        gpu.prepare(types)
+        attention = FlashInferAttention(gpu, spec, limits)
+    except ModuleNotFoundError as error:
+        raise PlanError(f"a GPU stage needs the package {error.name}; {_NO_GPU_WAY_OUT}") from None
+    experts = CudaExpertClient(mailboxes, plan.captured_sequences, plan.settings.cuda_registration)
+    return Device(gpu, attention, experts, (experts.refusal,) if experts.refusal else ())

@@ -1,0 +1,68 @@
+"""Runs a stage's layers: a decode batch by replaying a capture, anything else kernel by kernel."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktray.attention.spec import pages_for
+from ktray.experts.client import ExpertClient, NoExperts
+from ktray.messages.step import Chunk
+from ktray.models.decoder import Decoder
+from ktray.planner.plan import DeploymentPlan
+from ktray.stage.batch import make_batch
+from ktray.stage.device import Device
+
+
+class Runner:
+    def __init__(self, plan: DeploymentPlan, decoder: Decoder, device: Device) -> None:
+        self._plan, self._decoder, self._device = plan, decoder, device
+        self._replays: dict[int, Callable[[], Tensor]] = {}
+        shape, dtype = ((), torch.int32) if decoder.is_first else ((plan.model.hidden,), torch.float32)
+        self._inputs = torch.zeros((plan.max_tokens, *shape), dtype=dtype, device=device.ops.device)
+        on_gpu = self._inputs.is_cuda
+        self._staged = torch.zeros_like(self._inputs, device="cpu").pin_memory() if on_gpu else self._inputs
+
+    def warm_up(self) -> None:
+        """Captures every batch size, and on a GPU takes the memory of the largest step now instead of later.
+
+        No request exists yet, so these steps may write to any page.
+        """
+        device, plan = self._device, self._plan
+        if self._inputs.is_cuda:
+            tokens = min(plan.max_tokens, plan.context_length)
+            chunk = Chunk((0,) * tokens, 0, array("i", range(pages_for(tokens))), None)
+            device.attention.prepare(make_batch([chunk]), captured=False)
+            self._forward(tokens, NoExperts(), rows=[0] * plan.max_sequences)
+        for size in range(plan.captured_sequences, 0, -1):
+            batch = make_batch([Chunk((0,), 0, array("i", [page]), None) for page in range(size)])
+            device.attention.prepare(batch, captured=True)
+            self._inputs[:size] = 0
+            with device.experts.step(captured=True):
+                self._forward(size, NoExperts())
+                self._replays[size] = device.ops.capture(partial(self._forward, size, device.experts))
+
+    def run(self, chunks: Sequence[Chunk], inputs: np.ndarray, rows: list[int]) -> Tensor:
+        """The residual stream, or on the last stage the logits of `rows`. Valid until the next call."""
+        device, tokens = self._device, len(inputs)
+        replay = self._replays.get(tokens) if tokens == len(chunks) else None
+        with device.experts.step(captured=replay is not None):
+            self._staged.numpy()[:tokens] = inputs
+            if self._staged is not self._inputs:
+                self._inputs[:tokens].copy_(self._staged[:tokens], non_blocking=True)
+            device.attention.prepare(make_batch(chunks), captured=replay is not None)
+            if replay is None:
+                return self._forward(tokens, device.experts, rows)
+            result = replay()
+            return result[rows] if self._decoder.is_last and len(rows) < tokens else result
+
+    def _forward(self, tokens: int, experts: ExpertClient, rows: list[int] | None = None) -> Tensor:
+        residual = self._decoder.forward(self._inputs[:tokens], self._device.attention, experts)
+        if not self._decoder.is_last:
+            return residual
+        if rows == []:
+            return residual.new_empty(0, self._plan.model.vocab_size)
+        return self._decoder.logits(residual if rows is None else residual[rows])

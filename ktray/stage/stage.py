@@ -1,0 +1,93 @@
+"""A pipeline stage: takes a step's input from wherever it is, runs its layers, and passes the result on."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ktray.exchange.link import Link
+from ktray.exchange.mailbox import Mailbox
+from ktray.messages.step import Chunk, StepCost, StepPlan, StepResult, TokenSource
+from ktray.models.decoder import Decoder
+from ktray.models.model import Model
+from ktray.planner.plan import DeploymentPlan
+from ktray.stage.device import open_device
+from ktray.stage.runner import Runner
+from ktray.weights.quant import F16, F32
+
+
+class Stage:
+    """Links are set after construction, between stages that share memory. A lone stage is linked to itself."""
+
+    def __init__(
+        self, plan: DeploymentPlan, index: int, mailboxes: list[Mailbox], progress: Callable[[float], None]
+    ) -> None:
+        """`mailboxes` has one for each expert shard. They need not be served until the first step."""
+        model = Model(plan.model_path)
+        self._mailboxes = mailboxes
+        # Routers become F32, and the key half of a fused latent projection may become F16.
+        types = {F32, F16, *model.types(plan.stages[index].layers)}
+        self.device = open_device(plan, index, mailboxes, types)
+        self._decoder = Decoder(model, plan.stages[index].layers, self.device.ops, progress)
+        self.runner = Runner(plan, self._decoder, self.device)
+        self.runner.warm_up()
+        self.link_in: Link | None = None
+        self.link_out: Link | None = None
+
+    def step(
+        self, plan: StepPlan, residual: np.ndarray | None, sampled: Mapping[int, StepResult]
+    ) -> tuple[StepResult, np.ndarray | None]:
+        """Takes and returns the residual stream, unless it goes through a link, as that of a decode step may.
+
+        A first stage without a link finds the results that `plan` refers to in `sampled`.
+        """
+        if self._decoder.is_first:
+            inputs = self._tokens(plan, sampled)
+        elif residual is not None:
+            inputs = residual
+        else:
+            assert self.link_in
+            inputs = self.link_in.receive(plan.step)[: len(plan.chunks)]
+
+        start, before = time.perf_counter(), self._shard_counters()
+        outputs = self._compute(plan.chunks, inputs)
+        busy, read = (self._shard_counters() - before).max(axis=0).tolist()
+        cost = StepCost(time.perf_counter() - start, busy / 1e9, read)
+
+        is_last = self._decoder.is_last
+        result = StepResult(tuple(outputs.tolist()) if is_last else (), cost)
+        if self.link_out and (is_last or plan.is_decode):
+            self.link_out.send(plan.step, outputs)
+            return result, None
+        return result, None if is_last else outputs
+
+    def close(self) -> None:
+        self.device.experts.close()
+        if self.link_out:
+            self.link_out.close()
+
+    def _tokens(self, plan: StepPlan, sampled: Mapping[int, StepResult]) -> np.ndarray:
+        tokens: list[int] = []
+        for chunk in plan.chunks:
+            if isinstance(source := chunk.tokens, TokenSource):
+                rows = self.link_in.receive(source.step) if self.link_in else sampled[source.step].tokens
+                tokens.append(rows[source.row])
+            else:
+                tokens += source
+        return np.array(tokens, np.int32)
+
+    def _compute(self, chunks: Sequence[Chunk], inputs: np.ndarray) -> np.ndarray:
+        """Sampled tokens on the last stage, else the residual stream."""
+        ends = itertools.accumulate(chunk.size for chunk in chunks)
+        output = self.runner.run(
+            chunks, inputs, [end - 1 for end, c in zip(ends, chunks, strict=True) if c.sampling]
+        )
+        if not self._decoder.is_last:
+            return output.to("cpu", copy=True).numpy()
+        sampling = [chunk.sampling for chunk in chunks if chunk.sampling]
+        positions = [chunk.end for chunk in chunks if chunk.sampling]
+        return np.array(self.device.ops.sample(output, sampling, positions) if sampling else [], np.int32)
+
+    def _shard_counters(self) -> np.ndarray:
+        return np.array([(box.header.busy_nanoseconds, box.header.experts_read) for box in self._mailboxes])
