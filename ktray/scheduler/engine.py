@@ -1,0 +1,163 @@
+"""The engine loop: keeps steps in flight and hands tokens to their requests. It knows nothing of Ray."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+from ktray.errors import KtrayError, UnavailableError
+from ktray.messages.generation import EngineStats, Output, Request
+from ktray.messages.pages import PageGrant, PageOrder
+from ktray.messages.step import StepCost, StepPlan, StepResult
+from ktray.planner.plan import DeploymentPlan
+from ktray.scheduler.micro_batches import MicroBatchAdvisor
+from ktray.scheduler.scheduler import Scheduler
+from ktray.scheduler.sequence import Sequence
+
+# Passing an output on to its client takes milliseconds of CPU, so after the first a stream sends at most one
+# per interval. These are seconds for each running request, with cores to spare and without.
+_STREAM_INTERVAL = {False: 0.01, True: 0.1}
+_MAX_STREAM_INTERVAL = 0.25
+
+
+class Engine:
+    """Create it inside a running event loop. After a failure it stays failed."""
+
+    def __init__(
+        self,
+        plan: DeploymentPlan,
+        run_step: Callable[[StepPlan], Awaitable[StepResult]],
+        order_pages: Callable[[PageOrder], Awaitable[PageGrant]],
+    ) -> None:
+        """`run_step` must have queued the step on every stage by the time that it returns."""
+        self._plan, self._run_step, self._order_pages = plan, run_step, order_pages
+        self._scheduler = Scheduler(plan.pages, plan.max_tokens, plan.max_sequences)
+        self._advisor = MicroBatchAdvisor(
+            plan.model.routing, len(plan.model.moe_layers()), plan.distinct_gpus
+        )
+        self._steps: deque[tuple[StepPlan, asyncio.Future[StepResult]]] = deque()
+        self._listeners: dict[Sequence, asyncio.Event] = {}
+        self._failure: str | None = None
+        self._decode_steps = self._decode_tokens = 0
+        self._decode_cost = StepCost()
+        self._wake = asyncio.Event()
+        self._loop = asyncio.create_task(self._run())
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        """Closing the generator cancels the request."""
+        self.check()
+        self._check_request(request)
+        sequence = self._scheduler.add(request)
+        changed = self._listeners[sequence] = asyncio.Event()
+        self._wake.set()
+        sent, due = len(request.prompt), 0.0
+        try:
+            while True:
+                await changed.wait()
+                changed.clear()
+                self.check()
+                finish_reason = sequence.finish_reason
+                if not finish_reason and time.monotonic() < due:
+                    continue
+                due = time.monotonic() + self._stream_interval()
+                tokens, sent = tuple(sequence.tokens[sent:]), len(sequence.tokens)
+                yield Output(tokens, finish_reason)
+                if finish_reason:
+                    return
+        finally:
+            del self._listeners[sequence]
+            self._scheduler.remove(sequence)
+            self._wake.set()
+
+    def check(self) -> None:
+        if self._failure:
+            raise UnavailableError(self._failure)
+
+    def fail(self, cause: str) -> None:
+        """Ends every request with this cause, unless there was an earlier one."""
+        self._failure = self._failure or cause
+        self._loop.cancel()
+        for changed in self._listeners.values():
+            changed.set()
+
+    def stats(self, gpu_bytes: int) -> EngineStats:
+        plan, scheduler, cost = self._plan, self._scheduler, self._decode_cost
+        gpu = plan.stages[0].gpu
+        return EngineStats(
+            decode_steps=self._decode_steps,
+            decode_tokens=self._decode_tokens,
+            decode_stage_seconds=cost.seconds,
+            decode_expert_seconds=cost.expert_seconds,
+            decode_expert_layers=self._decode_steps * len(plan.model.moe_layers()),
+            decode_experts_read=cost.experts_read,
+            preemptions=scheduler.preemptions,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            free_pages=scheduler.free_pages,
+            total_pages=plan.pages,
+            device=gpu.name if gpu else "cpu",
+            gpu_bytes=gpu_bytes,
+            experts=plan.model.routing.experts,
+            experts_per_token=plan.model.routing.top_k,
+        )
+
+    async def _run(self) -> None:
+        grant: asyncio.Future[PageGrant] | None = None
+        try:
+            while True:
+                await self._wake.wait()
+                self._wake.clear()
+                while self._steps and self._steps[0][1].done():
+                    step, result = self._steps.popleft()
+                    self._finish(step, result.result())
+                if grant and grant.done():
+                    self._scheduler.receive_pages(grant.result())
+                    grant = None
+                self._start_steps()
+                if order := self._scheduler.order_pages():
+                    grant = self._watch(self._order_pages(order))
+        except Exception as error:  # whatever it is, requests must hear of it instead of waiting
+            self.fail(str(error) if isinstance(error, KtrayError) else f"the engine failed: {error!r}")
+
+    def _start_steps(self) -> None:
+        while len(self._steps) < self._plan.steps_in_flight:
+            parts = self._plan.settings.micro_batches or self._advisor.parts(len(self._scheduler.running))
+            step = self._scheduler.schedule(parts)
+            if step is None:
+                return
+            self._steps.append((step, self._watch(self._run_step(step))))
+
+    def _finish(self, step: StepPlan, result: StepResult) -> None:
+        for sequence in self._scheduler.finish_step(result.tokens):
+            if sequence in self._listeners:
+                self._listeners[sequence].set()
+        if step.is_decode:
+            self._decode_steps += 1
+            self._decode_tokens += len(step.chunks)
+            self._decode_cost += result.cost
+            self._advisor.observe(result.cost)
+
+    def _watch(self, work: Awaitable[Any]) -> asyncio.Future[Any]:
+        def wake(future: asyncio.Future[Any]) -> None:
+            if not future.cancelled():
+                future.exception()  # only the first failure is reported; asyncio would log the rest
+            self._wake.set()
+
+        future = asyncio.ensure_future(work)
+        future.add_done_callback(wake)
+        return future
+
+    def _stream_interval(self) -> float:
+        each = _STREAM_INTERVAL[self._plan.shards[0].shares_cores]
+        return min(_MAX_STREAM_INTERVAL, each * len(self._scheduler.running))
+
+    def _check_request(self, request: Request) -> None:
+        """The HTTP layer has checked this, but a stage would read outside its tensors if any caller had not."""
+        prompt, room = request.prompt, self._plan.context_length - len(request.prompt)
+        if not prompt or not 1 <= request.max_tokens <= room:
+            raise ValueError(
+                f"a prompt of {len(prompt)} tokens and {request.max_tokens} more do not fit the context"
+            )
+        if not 0 <= min(prompt) <= max(prompt) < self._plan.model.vocab_size:
+            raise ValueError(f"token ids must be below {self._plan.model.vocab_size}")

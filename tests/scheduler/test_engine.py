@@ -1,0 +1,76 @@
+import asyncio
+
+import pytest
+
+from ktray.errors import UnavailableError
+from ktray.messages.generation import Request
+from tests.support.pipeline import Pipeline, generate_all
+from tests.support.tiny import tiny_model
+
+PROMPT = (5, 6, 7)
+
+
+@pytest.fixture
+def pipeline():
+    with Pipeline(tiny_model("granite", "safetensors").path, max_batch_size=1, chunk_size=16) as pipeline:
+        yield pipeline
+
+
+async def until_idle(engine):
+    async with asyncio.timeout(60):
+        while (stats := engine.stats(0)).free_pages < stats.total_pages or stats.running or stats.waiting:
+            await asyncio.sleep(0.01)
+    return stats
+
+
+def test_a_stop_token_ends_the_request_and_the_overshoot_is_dropped(pipeline):
+    (tokens,) = pipeline.generate([Request(PROMPT, 20)])
+    stop = tokens[5]
+
+    async def scenario(engine):
+        return [
+            output async for output in engine.generate(Request(PROMPT, 20, stop_tokens=frozenset([stop])))
+        ]
+
+    outputs = pipeline.run(scenario)
+    assert [token for output in outputs for token in output.tokens] == tokens[: tokens.index(stop) + 1]
+    assert [output.finish_reason for output in outputs] == [None] * (len(outputs) - 1) + ["stop"]
+
+
+def test_cancelling_frees_a_decoding_a_prefilling_and_a_queued_request(pipeline):
+    async def scenario(engine):
+        decoding = engine.generate(Request(PROMPT, 1000))
+        await anext(decoding)
+        prefilling, queued = (
+            asyncio.create_task(generate_all(engine, [Request((1,) * 900, 100)])) for _ in range(2)
+        )
+        await decoding.aclose()
+        while engine.stats(0).free_pages > 10:
+            await asyncio.sleep(0)
+        assert (engine.stats(0).running, engine.stats(0).waiting) == (1, 1)
+        queued.cancel()
+        prefilling.cancel()
+        return await until_idle(engine)
+
+    assert pipeline.run(scenario).decode_tokens < 100
+
+
+@pytest.mark.parametrize(
+    "request_", [Request((), 1), Request(PROMPT, 0), Request(PROMPT, 1022), Request((499,), 1)]
+)
+def test_a_request_that_does_not_fit_never_reaches_a_stage(pipeline, request_):
+    with pytest.raises(ValueError, match=r"context|token ids"):
+        pipeline.generate([request_])
+    assert pipeline.engine.stats(0).waiting == 0
+
+
+def test_a_failed_step_ends_open_and_later_requests_with_its_cause(pipeline):
+    async def scenario(engine):
+        outputs = engine.generate(Request(PROMPT, 1000))
+        await anext(outputs)
+        pipeline.mailboxes[0][0].header.fail("out of luck")
+        for stream in (outputs, engine.generate(Request(PROMPT, 1))):
+            with pytest.raises(UnavailableError, match="expert shard 0 failed: out of luck"):
+                _ = [output async for output in stream]
+
+    pipeline.run(scenario)

@@ -1,0 +1,35 @@
+"""Compares ktray's results with `transformers`."""
+
+import numpy as np
+
+from ktray.messages.generation import Request
+
+# Bounds on `logit_error`. With float weights the CPU rounds only its float16 cache; the GPU also gives its
+# tensor cores bf16 operands. With quantised weights the CPU rounds activations to int8.
+_CPU_FLOAT, _GPU, _CPU_QUANTISED = 0.004, 0.04, 0.08
+
+
+def tolerance(device, form):
+    return _GPU if device != "cpu" else _CPU_QUANTISED if form == "gguf-quant" else _CPU_FLOAT
+
+
+def logit_error(actual, expected):
+    """The worst position's error, relative to the spread of its logits. NaN compares as too large."""
+    errors = np.sqrt(np.mean((actual - expected) ** 2, axis=-1)) / expected.std(axis=-1)
+    return np.inf if np.isnan(errors).any() else float(errors.max())
+
+
+def random_tokens(model, count, seed=0):
+    return np.random.default_rng(seed).integers(model.vocab_size, size=count).tolist()
+
+
+def greedy_requests(model, lengths, max_tokens):
+    return [Request(tuple(random_tokens(model, n, seed)), max_tokens) for seed, n in enumerate(lengths)]
+
+
+def assert_greedy(model, request, tokens, bound):
+    """Every token is `transformers`' choice after the same history, or ties with it within rounding."""
+    assert len(tokens) == request.max_tokens
+    logits = model.logits([*request.prompt, *tokens[:-1]])[len(request.prompt) - 1 :]
+    shortfall = logits.max(axis=-1) - logits[np.arange(len(tokens)), tokens]
+    assert (shortfall <= 3 * bound * logits.std(axis=-1)).all()

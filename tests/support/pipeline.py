@@ -1,0 +1,122 @@
+"""The real stages, shards, mailboxes and engine in one process, without Ray."""
+
+import asyncio
+import functools
+import itertools
+import os
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+
+from ktray.attention.spec import pages_for
+from ktray.exchange.link import Link
+from ktray.exchange.mailbox import Mailbox
+from ktray.experts.relay import Relay
+from ktray.experts.shard import ExpertShard
+from ktray.kvcache.pool import PagePool
+from ktray.messages.step import Chunk, StepPlan
+from ktray.models.model import Model
+from ktray.planner.hardware import probe_hardware
+from ktray.planner.planner import make_plan
+from ktray.scheduler.engine import Engine
+from ktray.settings import Settings
+from ktray.stage.stage import Stage
+from tests.support.devices import numa_layout
+
+_hardware = functools.cache(probe_hardware)
+
+
+class Pipeline:
+    def __init__(self, path, device="cpu", shards=1, before_stages=None, **options):
+        """`before_stages` gets the mailboxes before any stage does."""
+        defaults = {"kv_tokens": 1024, "max_batch_size": 4, "stages": 1, "numa_nodes": numa_layout(shards)}
+        settings = Settings(model=str(path), device=device.partition("-")[0], **defaults | options)
+        model = Model(path)
+        self.plan = plan = make_plan(settings, model, _hardware())
+        self.mailboxes = [[Mailbox(shard.layout) for shard in plan.shards] for _ in plan.stages]
+        self.shards, self._relays = [ExpertShard(shard) for shard in plan.shards], []
+        for shard, mailboxes in zip(self.shards, zip(*self.mailboxes, strict=True), strict=True):
+            for layer in model.spec.moe_layers():
+                shard.add_layer(layer, model.experts(layer))
+            shard.serve(mailboxes if settings.shared_memory else [])
+            if not settings.shared_memory:
+                self._relays += [
+                    Relay(box, lambda call, _, shard=shard: shard.call(call)) for box in mailboxes
+                ]
+        if before_stages:
+            before_stages(self.mailboxes)
+        with mock.patch.dict(os.environ, KTRAY_HOPPER="0" if device == "cuda-fa2" else "1"):
+            self.stages = [Stage(plan, i, boxes, lambda _: None) for i, boxes in enumerate(self.mailboxes)]
+        for i, stage in enumerate(self.stages if settings.shared_memory else []):
+            link = Link([Mailbox(plan.link_layout(i)) for _ in range(plan.steps_in_flight)])
+            stage.link_out = self.stages[(i + 1) % len(self.stages)].link_in = link
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for part in (*self.stages, *self._relays, *self.shards):
+            part.close()
+
+    def logits(self, sequences, prefill=None):
+        """Teacher-forced logits for each sequence, all run side by side in scattered pages.
+
+        The first `prefill` tokens of each go in chunks, and the rest one by one as in decoding.
+        """
+        free = np.random.default_rng(0).permutation(self.plan.pages).tolist()
+        pages = [array("i", [free.pop() for _ in range(pages_for(len(tokens)))]) for tokens in sequences]
+        results = [[] for _ in sequences]
+        while True:
+            chunks, budget = {}, self.plan.max_tokens
+            for i, tokens in enumerate(sequences):
+                start = len(results[i])
+                size = min(
+                    max(1, (len(tokens) if prefill is None else prefill) - start), len(tokens) - start, budget
+                )
+                if size:
+                    end, budget = start + size, budget - size
+                    chunks[i] = Chunk(tuple(tokens[start:end]), start, pages[i][: pages_for(end)], None)
+            if not chunks:
+                return [np.stack(rows) for rows in results]
+            values = np.concatenate([chunk.tokens for chunk in chunks.values()])
+            for stage in self.stages:
+                values = (
+                    stage.runner.run([*chunks.values()], values, [*range(len(values))])
+                    .to("cpu", copy=True)
+                    .numpy()
+                )
+            rows = iter(values)
+            for i, chunk in chunks.items():
+                results[i] += itertools.islice(rows, chunk.size)
+
+    def run(self, scenario):
+        """Awaits `scenario(engine)`."""
+        pool, sampled = PagePool(self.plan.pages), {}
+
+        def step(data):
+            plan, residual = StepPlan.decode(data), None
+            for stage in self.stages:
+                sampled[plan.step], residual = stage.step(plan, residual, sampled)
+            return sampled[plan.step]
+
+        async def main(worker):
+            call = functools.partial(asyncio.get_running_loop().run_in_executor, worker)
+            self.engine = Engine(
+                self.plan, lambda plan: call(step, plan.encode()), functools.partial(call, pool.fill)
+            )
+            return await scenario(self.engine)
+
+        with ThreadPoolExecutor(1) as worker:
+            return asyncio.run(main(worker))
+
+    def generate(self, requests):
+        return self.run(lambda engine: generate_all(engine, requests))
+
+
+async def generate_all(engine, requests):
+    async def collect(request):
+        return [token async for output in engine.generate(request) for token in output.tokens]
+
+    return await asyncio.gather(*map(collect, requests))
