@@ -1,5 +1,6 @@
 import errno
 import math
+import mmap
 import os
 import shutil
 from dataclasses import replace
@@ -122,10 +123,10 @@ def test_a_model_too_large_for_the_disk_is_refused_before_writing(path, monkeypa
     ],
 )
 def test_a_failure_on_the_way_leaves_nothing(path, narrow, monkeypatch, failure, raised):
-    def fail(*_):
+    def fail(*_, **__):
         raise failure
 
-    monkeypatch.setattr(os, "posix_fallocate", fail)
+    monkeypatch.setattr(mmap, "mmap", fail)
 
     with pytest.raises(raised):
         write_synthetic(path, narrow)

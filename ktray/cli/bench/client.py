@@ -76,6 +76,8 @@ class Client:
                 yield response
         except aiohttp.ClientConnectorError as error:
             raise KtrayError(f"cannot reach {self._url} ({error.strerror}); is the server running?") from None
+        except aiohttp.InvalidURL:
+            raise KtrayError(f"{self._url} is not a valid URL") from None
         except TimeoutError:
             raise KtrayError(f"{self._url}{path} did not answer in time") from None
         except aiohttp.ClientError as error:

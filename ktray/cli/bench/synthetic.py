@@ -1,5 +1,7 @@
 """Writes a GGUF file with a real model's shape, Q4_K_M's types, random weights and no tokenizer."""
 
+import ctypes
+import errno
 import functools
 import math
 import mmap
@@ -28,6 +30,9 @@ _EMBEDDING_DEVIATION = 64.0
 # A tensor is a run of pieces, each copied from a random place in a pool of blocks.
 _POOL_BYTES = 32 << 20
 _PIECE_BYTES = 8 << 20
+
+_MADV_POPULATE_WRITE = 23
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,7 @@ def _write_header(path: Path, title: str, model: Shape, tensors: list[_Tensor]) 
 def _append_weights(path: Path, tensors: list[_Tensor]) -> None:
     with path.open("r+b") as file:
         pieces = list(_pieces(tensors, start=file.seek(0, os.SEEK_END)))
+        file.truncate(max(offset + len(data) for offset, data in pieces))
         threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
         try:
             for _ in threads.map(lambda piece: _write_at(file.fileno(), *piece), pieces):
@@ -150,8 +156,16 @@ def _pieces(tensors: list[_Tensor], start: int) -> Iterator[tuple[int, np.ndarra
 
 
 def _write_at(descriptor: int, offset: int, data: np.ndarray) -> None:
-    """Through a mapping, because `write` locks the whole file and the threads would take turns."""
-    os.posix_fallocate(descriptor, offset, len(data))  # a full disk is then an error, not SIGBUS
+    """Through a mapping, because `write` and `fallocate` lock the file and the threads would take turns."""
     lead = offset % mmap.ALLOCATIONGRANULARITY
     with mmap.mmap(descriptor, lead + len(data), offset=offset - lead) as mapping:
+        _claim_pages(mapping)
         np.frombuffer(mapping, np.uint8)[lead:] = data
+
+
+def _claim_pages(mapping: mmap.mmap) -> None:
+    """Makes a full disk an error instead of SIGBUS, from Linux 5.14 on. `mmap.madvise` would hold the GIL."""
+    address = ctypes.c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data)
+    failed = _libc.madvise(address, ctypes.c_size_t(len(mapping)), _MADV_POPULATE_WRITE)
+    if failed and ctypes.get_errno() == errno.EFAULT:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
