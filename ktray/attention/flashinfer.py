@@ -45,12 +45,10 @@ class _Rope(ctypes.Structure):
 
 
 def check_supported(spec: AttentionSpec, limits: AttentionLimits, multiprocessors: int) -> None:
-    way_out = "set CUDA_VISIBLE_DEVICES to nothing to run this model on the CPU"
+    way_out = "use --device cpu"
     if isinstance(spec, GqaSpec):
         if spec.head_dim not in GQA_HEAD_DIMS:
-            raise PlanError(
-                f"attention heads have size {spec.head_dim}; a GPU takes {GQA_HEAD_DIMS}; {way_out}"
-            )
+            raise PlanError(f"attention heads have size {spec.head_dim}; a GPU takes {GQA_HEAD_DIMS}; {way_out}")
         return
     if (spec.rank, spec.rope_dim) != (MLA_RANK, MLA_ROPE_DIM):
         raise PlanError(
@@ -137,9 +135,7 @@ class FlashInferAttention:
             self._plan_layout, _ = self._module.plan(*buffers, spec.heads, spec.rank, True)
         step.upload(batch)
 
-    def gqa(
-        self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
-    ) -> Tensor:
+    def gqa(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float) -> Tensor:
         spec, step, sequences = self._spec, self._step.gpu, self._sequences
         assert isinstance(spec, GqaSpec)
         tokens = len(qkv)
@@ -187,9 +183,7 @@ class FlashInferAttention:
         )
         return _widen(out).view(tokens, -1)
 
-    def mla(
-        self, layer: int, q_latent: Tensor, q_rope: Tensor, kv: Tensor, norm: Tensor, eps: float
-    ) -> Tensor:
+    def mla(self, layer: int, q_latent: Tensor, q_rope: Tensor, kv: Tensor, norm: Tensor, eps: float) -> Tensor:
         spec, step = self._spec, self._step.gpu
         assert isinstance(spec, MlaSpec)
         tokens, widths = len(kv), [spec.rank, spec.rope_dim]

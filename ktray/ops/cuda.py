@@ -40,8 +40,7 @@ class CudaOps:
         if major < 8:
             raise PlanError(
                 f"{torch.cuda.get_device_name(0)} has compute capability {major}.{minor}; ktray needs 8.0 "
-                "(RTX 30 series, A100) or later. Set CUDA_VISIBLE_DEVICES to another GPU, or to nothing "
-                "to run on the CPU"
+                "(RTX 30 series, A100) or later. Set CUDA_VISIBLE_DEVICES to another, or use --device cpu"
             )
         self.device = torch.device("cuda", 0)
         self.hopper = hopper and major == 9 and os.environ.get("KTRAY_HOPPER") != "0"
@@ -57,9 +56,7 @@ class CudaOps:
         # Torch takes only writable arrays; copying in pieces bounds the host memory that this needs.
         step = max(1, _COPY_BYTES // source[0].size)
         for first in range(0, len(source), step):
-            data[first : first + step].copy_(
-                torch.from_numpy(np.array(source[first : first + step], order="C"))
-            )
+            data[first : first + step].copy_(torch.from_numpy(np.array(source[first : first + step], order="C")))
         return Matrix(weight.type, data, *weight.shape[-2:])
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
@@ -71,9 +68,7 @@ class CudaOps:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         tokens, columns = x.shape
         out = self._empty(tokens, columns)
-        _RMS_NORM(
-            tokens, min(1024, _whole_warps(columns / 4)), out, x, x.stride(0), weight, columns, float(eps)
-        )
+        _RMS_NORM(tokens, min(1024, _whole_warps(columns / 4)), out, x, x.stride(0), weight, columns, float(eps))
         return out
 
     def linear(self, x: Tensor, weights: Sequence[Matrix]) -> Tensor:
@@ -97,9 +92,7 @@ class CudaOps:
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         if routing.experts > MAX_EXPERTS:
-            raise PlanError(
-                f"the model has {routing.experts} experts a layer; a GPU routes up to {MAX_EXPERTS}"
-            )
+            raise PlanError(f"the model has {routing.experts} experts a layer; a GPU routes up to {MAX_EXPERTS}")
         chosen = self._empty(len(logits), routing.top_k, dtype=torch.int32)
         weights = self._empty(len(logits), routing.top_k)
         _ROUTE(

@@ -2,9 +2,21 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class _Replay:
+    graph: torch.cuda.CUDAGraph
+    result: Tensor
+    run: Callable[[], Tensor]  # keeps alive the tensors whose addresses the graph holds
+
+    def __call__(self) -> Tensor:
+        self.graph.replay()
+        return self.result
 
 
 class Graphs:
@@ -33,12 +45,7 @@ class Graphs:
             if collecting:
                 gc.enable()
         self._latest = graph
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
+        return _Replay(graph, result, run)
 
 
 def _borrow(tensor: Tensor) -> Tensor:

@@ -31,9 +31,7 @@ def random_weight(quant, *shape):
         return Weight(quant, torch.from_numpy(rng.standard_normal(shape)).to(dtype).view(torch.uint8).numpy())
     blocks = rng.integers(0, 256, (np.prod(shape) // quant.block_size, quant.block_bytes), np.uint8)
     for offset in SCALE_OFFSETS[quant]:
-        blocks[:, offset : offset + 2] = (
-            rng.uniform(-0.01, 0.01, (len(blocks), 1)).astype("f2").view(np.uint8)
-        )
+        blocks[:, offset : offset + 2] = rng.uniform(-0.01, 0.01, (len(blocks), 1)).astype("f2").view(np.uint8)
     return Weight(quant, blocks.reshape(*shape[:-1], -1))
 
 
@@ -51,9 +49,7 @@ def product(x, weight):
 
 
 def assert_matches(result, expected):
-    torch.testing.assert_close(
-        result.cpu().double(), expected, rtol=0, atol=2e-5 * expected.abs().max().item()
-    )
+    torch.testing.assert_close(result.cpu().double(), expected, rtol=0, atol=2e-5 * expected.abs().max().item())
 
 
 @each_type
@@ -107,9 +103,7 @@ def test_more_rows_than_one_launch_holds_are_sampled_as_if_alone(ops):
 def test_graphs_that_share_memory_replay_in_any_order(ops):
     weight = random_weight(Q6_K, 256, 256)
     matrix, x = ops.load(weight), torch.zeros(3, 256, device=ops.device)
-    replays = {
-        n: ops.capture(lambda n=n: ops.linear(ops.linear(x[:n], [matrix]), [matrix])) for n in (3, 2, 1)
-    }
+    replays = {n: ops.capture(lambda n=n: ops.linear(ops.linear(x[:n], [matrix]), [matrix])) for n in (3, 2, 1)}
     for step, n in enumerate([1, 3, 2, 3, 1]):
         values = random_input(n, 256) + step
         x[:n] = values.to(ops.device)
