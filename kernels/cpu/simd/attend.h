@@ -71,7 +71,7 @@ inline void widen(const uint16_t* from, int from_stride, ptrdiff_t ahead, int ro
 inline void widen_latent_keys(const uint16_t* page, int key_dim, float* to) {
   Prefetcher nothing({});
   for (int key = 0; key < kPageSize; key += kLanes) {
-    const Tile tile(reinterpret_cast<const uint8_t*>(page + key * key_dim), 2 * key_dim, nothing);
+    const Tile tile(reinterpret_cast<const uint8_t*>(page + key * key_dim), 2 * key_dim, nothing, 1);
     for (int channel = 0; channel < key_dim; channel += 8) {
       Words pairs[4];
       tile.read(2 * channel, pairs);
@@ -91,7 +91,7 @@ struct Softmax {
   KTRAY_INLINE void extend(float* scores, int visible, float* result, int value_dim) {
     Floats masked[kKeysAtOnce / kLanes], best = splat(largest);
     KTRAY_UNROLL for (int v = 0; v < kKeysAtOnce / kLanes; ++v) {
-      masked[v] = lane_numbers() < visible - v * kLanes ? load<Floats>(scores + v * kLanes) : splat(-kInfinity);
+      masked[v] = kLaneNumbers < visible - v * kLanes ? load<Floats>(scores + v * kLanes) : splat(-kInfinity);
       best = max(masked[v], best);
     }
     if (const float raised = max_of(best); raised > largest) {

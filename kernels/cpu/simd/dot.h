@@ -23,17 +23,11 @@ KTRAY_INLINE Shorts multiply_bytes(Words a, Words b) { return Shorts(KTRAY_BINAR
 KTRAY_INLINE Ints multiply_shorts(Ints a, Ints b) { return Ints(KTRAY_BINARY(madd_epi16, a, b)); }
 
 KTRAY_INLINE Ints widen_bytes(Words quad, int first, int second) {
-  const Ints order = (lane_numbers() & 3) * 0x04000400 + (first << 8 | second << 24);
+  const Ints order = (kLaneNumbers & 3) * 0x04000400 + (first << 8 | second << 24);
   return Ints(Shorts(KTRAY_BINARY(shuffle_epi8, quad, order)) >> 8);
 }
 
 #undef KTRAY_BINARY
-
-// Stops the compiler from reordering a chain of integer additions into a tree that needs too many registers.
-KTRAY_INLINE Ints in_order(Ints sum) {
-  asm("" : "+v"(sum));
-  return sum;
-}
 
 #else
 
@@ -48,8 +42,6 @@ KTRAY_INLINE Ints multiply_shorts(Ints a, Ints b) {
 KTRAY_INLINE Ints widen_bytes(Words quad, int first, int second) {
   return Ints(Shorts((quad >> 8 * first & 0xff) << 8 | quad >> 8 * second << 24) >> 8);
 }
-
-KTRAY_INLINE Ints in_order(Ints sum) { return sum; }
 
 #endif
 

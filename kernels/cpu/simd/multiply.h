@@ -23,6 +23,7 @@ class Product {
  private:
   static void multiply(const Panel& weights, const uint8_t* const* x, int tokens, float (*sums)[kPanelRows],
                        const Panel& next) {
+    if (tokens == 1 && weights.rows % kLanes == 0) return stream(weights, x[0], sums[0], next);
     Prefetcher ahead(next);
     std::memset(sums, 0, tokens * sizeof *sums);
     const int blocks = weights.row_bytes / Type::kBytes;
@@ -41,11 +42,28 @@ class Product {
     }
   }
 
-  [[gnu::noinline]] static void decode(const uint8_t* __restrict data, ptrdiff_t stride, int count,
+  // One token gains nothing from storing what is decoded.
+  [[gnu::noinline, gnu::flatten]] static void stream(const Panel& weights, const uint8_t* x, float* sums,
+                                                     const Panel& next) {
+    Prefetcher ahead(next);
+    for (int row = 0; row < weights.rows; row += kLanes) {
+      const uint8_t* data = weights.data + row * weights.stride;
+      const Input* input = reinterpret_cast<const Input*>(x);
+      Floats sum = {};
+      KTRAY_ROLLED for (const uint8_t* end = data + weights.row_bytes; data < end; data += Type::kBytes, ++input) {
+        typename Block::Streamed block{*input};
+        Type::decode(Tile(data, weights.stride, ahead, 1), block);
+        sum = block.added_to(sum);
+      }
+      store(sums + row, sum);
+    }
+  }
+
+  [[gnu::noipa, gnu::flatten]] static void decode(const uint8_t* __restrict data, ptrdiff_t stride, int count,
                                        Block (*__restrict decoded)[Block::kTiles], Prefetcher& __restrict ahead) {
     for (int tile = 0; tile < Block::kTiles; ++tile) {
       KTRAY_ROLLED for (int block = 0; block < count; ++block) {
-        Type::decode(Tile(data + tile * kLanes * stride + block * Type::kBytes, stride, ahead), decoded[block][tile]);
+        Type::decode(Tile(data + tile * kLanes * stride + block * Type::kBytes, stride, ahead, 2), decoded[block][tile]);
         decoded[block][tile].finish();
       }
     }
@@ -70,8 +88,8 @@ class Product {
   }
 
   template <int Tokens>
-  [[gnu::noinline]] static void accumulate_exactly(const Decoded& decoded, int first, int count,
-                                                   const uint8_t* const* x, float* __restrict sums,
+  [[gnu::noinline, gnu::flatten]] static void accumulate_exactly(const Decoded& decoded, int first, int count,
+                                                   const uint8_t* const* x, float* sums,
                                                    Prefetcher& __restrict ahead) {
     // Decoding asked for half as many bytes as it read; this is the other half.
     constexpr int kFetchBytes = kRows * Type::kBytes / 2;
@@ -80,7 +98,7 @@ class Product {
       KTRAY_UNROLL for (int token = 0; token < Tokens; ++token) {
         inputs[token] = reinterpret_cast<const Input*>(x[token]) + first + block;
       }
-      if (Tokens == Block::kTokens) ahead.advance(kFetchBytes / 2);
+      if (Tokens == Block::kTokens) ahead.advance(kFetchBytes / 4);
       Block::accumulate(decoded[block], inputs, sums, ahead, kFetchBytes);
     }
   }

@@ -19,19 +19,19 @@ class Prefetcher {
     start_run(reinterpret_cast<uintptr_t>(panel.data));
   }
 
-  // Requests about `bytes` more.
+  // Requests `bytes` more, which should be a constant.
   KTRAY_INLINE void advance(int bytes) {
-    for (owed_ += bytes; owed_ > 0; owed_ -= kStreams * kLine) {
-      if (at_ >= end_) {
-        if (runs_left_ <= 0) return void(owed_ = 0);
-        --runs_left_;
-        start_run(end_ - run_bytes_ + stride_);
-      }
-      KTRAY_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
-        __builtin_prefetch(reinterpret_cast<const void*>(at_ + stream * gap_), 0, 2);
-      }
-      at_ += kLine;
+    if (__builtin_expect(at_ >= end_, false)) {
+      if (runs_left_ <= 0) return;
+      --runs_left_;
+      start_run(end_ - run_bytes_ + stride_);
     }
+    KTRAY_UNROLL for (int offset = 0; offset < bytes / kStreams; offset += kLine) {
+      KTRAY_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(reinterpret_cast<const char*>(at_) + offset + stream * gap_, 0, 2);
+      }
+    }
+    at_ += bytes / kStreams;
   }
 
  private:
@@ -47,7 +47,6 @@ class Prefetcher {
   uintptr_t at_, end_;
   ptrdiff_t stride_, gap_, run_bytes_;
   int runs_left_;
-  int owed_ = 0;
 };
 
 }  // namespace ktray::KTRAY_ISA

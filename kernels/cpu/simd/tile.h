@@ -10,41 +10,89 @@ namespace ktray::KTRAY_ISA {
 
 class Tile {
  public:
-  Tile(const uint8_t* block, ptrdiff_t stride, Prefetcher& ahead) : block_(block), stride_(stride), ahead_(ahead) {}
+  // For each `fetch_ratio` bytes that it reads, the tile has one byte fetched ahead.
+  Tile(const uint8_t* block, ptrdiff_t stride, Prefetcher& ahead, int fetch_ratio)
+      : block_(block), stride_(stride), ahead_(ahead), fetch_ratio_(fetch_ratio) {}
 
   // words[i] = the four bytes at offset + 4 i of each row.
   template <int Count>
   KTRAY_INLINE void read(int offset, Words (&words)[Count]) const {
+    ahead_.advance(sizeof words / fetch_ratio_);
+    gather(offset, words);
+  }
+
+  // The float16 at `offset`, which must be among the first or the last two bytes of the block.
+  KTRAY_INLINE Floats read_half(int offset) const {
+    Words words[4];
+    gather(offset ? offset - 14 : 0, words);
+    return low_halves(offset ? words[3] >> 16 : words[0]);
+  }
+
+ private:
+  template <int Count>
+  KTRAY_INLINE void gather(int offset, Words (&words)[Count]) const {
     static_assert(Count % 4 == 0, "rows are read 16 bytes at a time");
-    ahead_.advance(sizeof words / 2);
-    const uint8_t* row = block_ + offset;
+    const uint8_t* row = block_;
+#if defined(__AVX512F__)
+    // Half as many loads, for one more round of shuffles.
+    if constexpr (Count % 8 == 0) {
+      KTRAY_UNROLL for (int index = 0; index < 4; ++index, row += stride_) {
+        row = opaque(row);
+        KTRAY_UNROLL for (int word = 0; word < Count; word += 4) {
+          words[word + index] = load_wide_pieces(row + offset + word / 8 * 32 + word % 8 * 2 * stride_, 4 * stride_);
+        }
+      }
+      KTRAY_UNROLL for (int word = 0; word < Count; word += 4) transpose(words + word);
+      constexpr Ints kEvenPieces = kLaneNumbers + (kLaneNumbers & ~3);
+      KTRAY_UNROLL for (int index = 0; index < Count / 2; ++index) {
+        Words &low = words[index + (index & ~3)], &high = (&low)[4];
+        const Words even = __builtin_shuffle(low, high, kEvenPieces);
+        high = __builtin_shuffle(low, high, kEvenPieces + 4);
+        low = even;
+      }
+      return;
+    }
+#endif
     KTRAY_UNROLL for (int index = 0; index < 4; ++index, row += stride_) {
+      row = opaque(row);
       KTRAY_UNROLL for (int word = 0; word < Count; word += 4) {
-        words[word + index] = load_pieces(row + 4 * word, 4 * stride_);
+        words[word + index] = load_pieces(row + offset + 4 * word, 4 * stride_);
       }
     }
     KTRAY_UNROLL for (int word = 0; word < Count; word += 4) transpose(words + word);
   }
 
- private:
   // Transposes the 4 x 4 words in each 16-byte piece of four vectors.
   static KTRAY_INLINE void transpose(Words* words) {
-    const Ints piece = lane_numbers() & ~3, place = lane_numbers() & 3;
-    const Ints singles = piece + (place >> 1) + (place & 1) * kLanes;
-    const Ints pairs = piece + (place & 1) + (place >> 1) * kLanes;
-    const Words low01 = __builtin_shuffle(words[0], words[1], singles);
-    const Words high01 = __builtin_shuffle(words[0], words[1], singles + 2);
-    const Words low23 = __builtin_shuffle(words[2], words[3], singles);
-    const Words high23 = __builtin_shuffle(words[2], words[3], singles + 2);
-    words[0] = __builtin_shuffle(low01, low23, pairs);
-    words[1] = __builtin_shuffle(low01, low23, pairs + 2);
-    words[2] = __builtin_shuffle(high01, high23, pairs);
-    words[3] = __builtin_shuffle(high01, high23, pairs + 2);
+    const Words low01 = interleave(words[0], words[1], 0), high01 = interleave(words[0], words[1], 1);
+    const Words low23 = interleave(words[2], words[3], 0), high23 = interleave(words[2], words[3], 1);
+    words[0] = interleave(Longs(low01), Longs(low23), 0);
+    words[1] = interleave(Longs(low01), Longs(low23), 1);
+    words[2] = interleave(Longs(high01), Longs(high23), 0);
+    words[3] = interleave(Longs(high01), Longs(high23), 1);
+  }
+
+  // Alternates the elements of the low or high half of each piece of `a` and `b`.
+  static KTRAY_INLINE Words interleave(Words a, Words b, int high) {
+    constexpr Ints kOrder = (kLaneNumbers & ~3) + (kLaneNumbers >> 1 & 1) + (kLaneNumbers & 1) * kLanes;
+    return __builtin_shuffle(a, b, kOrder + 2 * high);
+  }
+
+  static KTRAY_INLINE Words interleave(Longs a, Longs b, int high) {
+    constexpr Longs kNumbers = numbered<Longs>(std::make_integer_sequence<int, kLanes / 2>());
+    return Words(__builtin_shuffle(a, b, (kNumbers & ~1) + (kNumbers & 1) * (kLanes / 2) + high));
+  }
+
+  // Otherwise the compiler keeps the address of every row, most of them on the stack.
+  static KTRAY_INLINE const uint8_t* opaque(const uint8_t* address) {
+    asm volatile("" : "+r"(address));
+    return address;
   }
 
   const uint8_t* block_;
   ptrdiff_t stride_;
   Prefetcher& ahead_;
+  int fetch_ratio_;
 };
 
 // The same byte four times, for masking quads.

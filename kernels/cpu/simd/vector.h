@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -30,6 +31,7 @@ constexpr int kRegisters = 16;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Longs = int64_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
@@ -60,16 +62,27 @@ KTRAY_INLINE T min(T a, T b) {
 KTRAY_INLINE Floats splat(float value) { return value - Floats{}; }
 KTRAY_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
-KTRAY_INLINE Ints lane_numbers() {
-  static constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load<Ints>(kNumbers);
+template <class Vector, int... Lane>
+constexpr Vector numbered(std::integer_sequence<int, Lane...>) {
+  return Vector{Lane...};
+}
+
+constexpr Ints kLaneNumbers = numbered<Ints>(std::make_integer_sequence<int, kLanes>());
+
+// Marks a step of a running sum. Without it the compiler regroups a chain of additions into a tree that needs
+// too many registers.
+KTRAY_INLINE Ints in_order(Ints sum) {
+#if defined(__AVX2__)
+  asm("" : "+v"(sum));
+#endif
+  return sum;
 }
 
 // Combines the lanes pairwise.
 template <class Vector, class Combine>
 KTRAY_INLINE auto reduce(Vector values, Combine combine) {
   KTRAY_UNROLL for (int distance = kLanes / 2; distance; distance /= 2) {
-    values = combine(values, __builtin_shuffle(values, lane_numbers() ^ distance));
+    values = combine(values, __builtin_shuffle(values, kLaneNumbers ^ distance));
   }
   return values[0];
 }
@@ -100,6 +113,12 @@ KTRAY_INLINE Words load_pieces(const uint8_t* from, ptrdiff_t stride) {
   pieces = _mm512_mask_broadcast_i32x4(pieces, 0x00f0, load<__m128i>(from + stride));
   pieces = _mm512_mask_broadcast_i32x4(pieces, 0x0f00, load<__m128i>(from + 2 * stride));
   return Words(_mm512_mask_broadcast_i32x4(pieces, 0xf000, load<__m128i>(from + 3 * stride)));
+}
+
+// 32 bytes from each of two places.
+KTRAY_INLINE Words load_wide_pieces(const uint8_t* from, ptrdiff_t stride) {
+  const __m512i first = _mm512_castsi256_si512(load<__m256i>(from));
+  return Words(_mm512_maskz_inserti32x8(kAllLanes, first, load<__m256i>(from + stride), 1));
 }
 
 KTRAY_INLINE Floats low_halves(Words words) {

@@ -10,11 +10,11 @@ struct F32 {
   static constexpr int kId = 0;
   static constexpr int kBytes = 128;
 
-  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
-    for (int first = 0; first < 32; first += 8) {
+  static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
+    KTRAY_UNROLL for (int first = 0; first < 32; first += 8) {
       Words words[8];
       tile.read(4 * first, words);
-      KTRAY_UNROLL for (int index = 0; index < 8; ++index) block.columns[first + index] = Floats(words[index]);
+      KTRAY_UNROLL for (int index = 0; index < 8; ++index) block.put(first + index, Floats(words[index]));
     }
   }
 };
@@ -24,12 +24,12 @@ struct F16 {
   static constexpr int kId = 1;
   static constexpr int kBytes = 64;
 
-  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
+  static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
     Words pairs[16];
     tile.read(0, pairs);
     KTRAY_UNROLL for (int pair = 0; pair < 16; ++pair) {
-      block.columns[2 * pair] = low_halves(pairs[pair]);
-      block.columns[2 * pair + 1] = low_halves(pairs[pair] >> 16);
+      block.put(2 * pair, low_halves(pairs[pair]));
+      block.put(2 * pair + 1, low_halves(pairs[pair] >> 16));
     }
   }
 };
@@ -39,12 +39,12 @@ struct BF16 {
   static constexpr int kId = 30;
   static constexpr int kBytes = 64;
 
-  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
+  static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
     Words pairs[16];
     tile.read(0, pairs);
     KTRAY_UNROLL for (int pair = 0; pair < 16; ++pair) {
-      block.columns[2 * pair] = Floats(pairs[pair] << 16);
-      block.columns[2 * pair + 1] = Floats(pairs[pair] & 0xffff0000);
+      block.put(2 * pair, Floats(pairs[pair] << 16));
+      block.put(2 * pair + 1, Floats(pairs[pair] & 0xffff0000));
     }
   }
 };

@@ -15,7 +15,7 @@ struct Q4_K {
   static constexpr int kId = 12;
   static constexpr int kBytes = 144;
 
-  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
+  static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
     Words head[4];
     tile.read(0, head);
     block.step = low_halves(head[0]);
@@ -25,12 +25,12 @@ struct Q4_K {
     block.scales[1] = (head[3] & bytes_of(0x0f)) | (head[1] >> 2 & bytes_of(0x30));
     block.mins[1] = (head[3] >> 4 & bytes_of(0x0f)) | (head[2] >> 2 & bytes_of(0x30));
 
-    KTRAY_ROLLED for (int pair = 0; pair < 4; ++pair) {
-      Words nibbles[8];
+    KTRAY_UNROLL for (int pair = 0; pair < 4; ++pair) {
+      Words nibbles[8], codes[8];
       tile.read(16 + 32 * pair, nibbles);
-      KTRAY_UNROLL for (int quad = 0; quad < 8; ++quad) {
-        block.codes[16 * pair + quad] = nibbles[quad] & bytes_of(0x0f);
-        block.codes[16 * pair + 8 + quad] = nibbles[quad] >> 4 & bytes_of(0x0f);
+      KTRAY_UNROLL for (int high = 0; high < 2; ++high) {
+        KTRAY_UNROLL for (int quad = 0; quad < 8; ++quad) codes[quad] = nibbles[quad] >> 4 * high & bytes_of(0x0f);
+        block.put(2 * pair + high, codes);
       }
     }
   }

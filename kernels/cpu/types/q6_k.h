@@ -15,25 +15,24 @@ struct Q6_K {
   static constexpr int kId = 14;
   static constexpr int kBytes = 210;
 
-  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
-    KTRAY_ROLLED for (int half = 0; half < 2; ++half) {
-      Words tops[8];
+  static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
+    tile.read(192, block.scales);
+    block.step = tile.read_half(208);
+
+    KTRAY_UNROLL for (int half = 0; half < 2; ++half) {
+      Words tops[8], nibbles[8], codes[8];
       tile.read(128 + 32 * half, tops);
-      KTRAY_UNROLL for (int run = 0; run < 2; ++run) {
-        Words nibbles[8];
-        tile.read(64 * half + 32 * run, nibbles);
-        Words* codes = block.codes + 32 * half + 8 * run;
-        KTRAY_UNROLL for (int quad = 0; quad < 8; ++quad) {
-          codes[quad] = (nibbles[quad] & bytes_of(0x0f)) | (tops[quad] << (4 - 2 * run) & bytes_of(0x30));
-          codes[16 + quad] = (nibbles[quad] >> 4 & bytes_of(0x0f)) | (tops[quad] >> 2 * run & bytes_of(0x30));
+      KTRAY_UNROLL for (int low_run = 0; low_run < 2; ++low_run) {
+        tile.read(64 * half + 32 * low_run, nibbles);
+        KTRAY_UNROLL for (int run = low_run; run < 4; run += 2) {
+          KTRAY_UNROLL for (int quad = 0; quad < 8; ++quad) {
+            const Words top = run < 2 ? tops[quad] << (4 - 2 * run) : tops[quad] >> (2 * run - 4);
+            codes[quad] = (nibbles[quad] >> run / 2 * 4 & bytes_of(0x0f)) | (top & bytes_of(0x30));
+          }
+          block.put(4 * half + run, codes);
         }
       }
     }
-
-    Words tail[4];
-    tile.read(192, block.scales);
-    tile.read(kBytes - 16, tail);
-    block.step = low_halves(tail[3] >> 16);
   }
 };
 

@@ -10,13 +10,13 @@ struct Q8_0 {
   static constexpr int kId = 8;
   static constexpr int kBytes = 34;
 
-  static KTRAY_INLINE void decode(const Tile& tile, Block& block) {
-    Words head[4], values[8];
-    tile.read(0, head);
-    block.step = low_halves(head[0]);
+  static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
+    block.step = tile.read_half(0);
     block.scales[0] = Words{} + 1;
-    tile.read(2, values);
-    KTRAY_UNROLL for (int quad = 0; quad < 8; ++quad) block.codes[quad] = values[quad] ^ bytes_of(128);
+    Words codes[8];
+    tile.read(2, codes);
+    KTRAY_UNROLL for (Words& quad : codes) quad ^= bytes_of(128);
+    block.put(0, codes);
   }
 };
 
