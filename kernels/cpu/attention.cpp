@@ -81,8 +81,8 @@ void Attention::mla(int layer, const View& q_latent, const View& q_rope, const V
   const auto is_query = [&](const View& q, int columns) {
     return q.tokens == kv.tokens && q.heads == shape_.heads && q.columns == columns;
   };
-  check_call(layer, kv.tokens,
-             shape_.latent && kv.columns == shape_.key_dim && is_query(q_latent, rank) && is_query(q_rope, shape_.rope_dim));
+  const bool queries_agree = is_query(q_latent, rank) && is_query(q_rope, shape_.rope_dim);
+  check_call(layer, kv.tokens, shape_.latent && kv.columns == shape_.key_dim && queries_agree);
   const Kernels& table = kernels();
 
   pool_.for_rows(kv.tokens, kv.columns, [&](int token) {

@@ -26,7 +26,9 @@ class Router {
              float* weights) {
     score(logits, experts, routing.sigmoid);
     ranks_.resize(experts);
-    for (int expert = 0; expert < experts; ++expert) ranks_[expert] = ordered(scores_[expert] + (bias ? bias[expert] : 0));
+    for (int expert = 0; expert < experts; ++expert) {
+      ranks_[expert] = ordered(scores_[expert] + (bias ? bias[expert] : 0));
+    }
     choose_groups(routing);
     keep_best(candidates_, routing.top_k, ranks_);
 

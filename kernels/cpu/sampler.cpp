@@ -14,63 +14,93 @@ namespace {
 using Logits = std::span<const float>;
 
 // Its vectors are kept from row to row, so that a step allocates nothing.
+//
+// Few tokens matter, so it notes the largest logit of each chunk and passes over the chunks that are too low.
 class Sampler {
  public:
   int sample(Logits logits, const Draw& draw) {
-    const float largest = kernels().largest(logits.data(), logits.size());
+    logits_ = logits;
+    peaks_.resize((logits.size() + kChunk - 1) / kChunk);
+    const Kernels& table = kernels();
+    for (size_t index = 0; index < peaks_.size(); ++index) {
+      peaks_[index] = table.largest(chunk(index).data(), chunk(index).size());
+    }
+    const float largest = table.largest(peaks_.data(), peaks_.size());
     if (!(draw.temperature > 0) || std::isinf(largest)) {
-      return largest == -INFINITY ? 0 : std::ranges::find(logits, largest) - logits.begin();
+      int best = -1;
+      for_tokens_from(largest, [&](int token) { best = best < 0 ? token : best; });
+      return largest == -INFINITY ? 0 : best;
     }
-    odds_.resize(logits.size());
-    double total = kernels().exponentials(logits.data(), largest, draw.temperature, logits.size(), odds_.data());
 
-    float cutoff = -INFINITY;
-    if (draw.top_k > 0 && draw.top_k < std::ssize(logits)) {
-      cutoff = kth_largest(logits, draw.top_k);
-      total = 0;
-      for (size_t token = 0; token < logits.size(); ++token) {
-        if (logits[token] >= cutoff) total += odds_[token];
-      }
+    const bool has_top_k = draw.top_k > 0 && draw.top_k < std::ssize(logits);
+    float cutoff = has_top_k ? kth_largest(draw.top_k) : -INFINITY;
+    odds_.resize(logits.size());
+    double total = 0;
+    for (size_t index = 0; index < peaks_.size(); ++index) {
+      if (peaks_[index] < cutoff) continue;
+      total += table.exponentials(chunk(index).data(), largest, draw.temperature, chunk(index).size(),
+                                  odds_.data() + index * kChunk);
     }
-    if (draw.top_p < 1) cutoff = nucleus_cutoff(logits, cutoff, total, draw.top_p);
-    return race(logits, largest, cutoff, draw);
+    if (has_top_k) {
+      total = 0;
+      for_tokens_from(cutoff, [&](int token) { total += odds_[token]; });
+    }
+    if (draw.top_p < 1) {
+      // Tokens with lower odds than this are together less likely than what top-p drops.
+      const double negligible = std::min((1 - draw.top_p) * total / logits.size(), 1.0);
+      const float floor = largest + draw.temperature * (std::log(negligible) - kMargin);
+      cutoff = nucleus_cutoff(std::max(cutoff, std::nextafter(floor, -INFINITY)), draw.top_p * total);
+    }
+    return race(largest, cutoff, draw);
   }
 
  private:
+  static constexpr size_t kChunk = 128;
+  static constexpr float kBelowAnyNoise = -3;  // so the likeliest token scores more
+  static constexpr float kMargin = 0.01f;      // far more than rounding moves a score
+
   struct Candidate {
     float logit;
-    float odds;  // relative to the likeliest token
+    float odds;
   };
 
-  // Collects what beats the k-th largest so far, and raises that bar whenever the collection has doubled.
-  float kth_largest(Logits logits, size_t k) {
-    float bar = -INFINITY;
-    const auto raise_bar = [&] {
-      std::nth_element(best_.begin(), best_.begin() + k - 1, best_.end(), std::greater());
-      best_.resize(k);
-      bar = best_.back();
-    };
-    best_.clear();
-    for (const float logit : logits) {
-      if (!(logit > bar)) continue;
-      best_.push_back(logit);
-      if (best_.size() == 2 * k) raise_bar();
-    }
-    if (best_.size() >= k) raise_bar();
-    return bar;
+  Logits chunk(size_t index) const {
+    return logits_.subspan(index * kChunk, std::min(kChunk, logits_.size() - index * kChunk));
   }
 
-  // The smallest logit that top-p keeps, of those from `cutoff` up, whose odds sum to `total`.
-  float nucleus_cutoff(Logits logits, float cutoff, double total, double top_p) {
-    // Tokens below this are together less likely than what top-p drops.
-    const float negligible = std::min((1 - top_p) * total / logits.size(), 1.0);
-    candidates_.clear();
-    for (size_t token = 0; token < logits.size(); ++token) {
-      if (odds_[token] >= negligible && logits[token] >= cutoff) candidates_.push_back({logits[token], odds_[token]});
+  // Visits the tokens whose logit is at least `floor`, in order.
+  template <class Visit>
+  void for_tokens_from(float floor, const Visit& visit) const {
+    for (size_t index = 0; index < peaks_.size(); ++index) {
+      if (peaks_[index] < floor) continue;
+      int token = index * kChunk;
+      for (const float logit : chunk(index)) {
+        if (logit >= floor) visit(token);
+        ++token;
+      }
     }
+  }
+
+  float kth_largest(size_t k) {
+    const auto kth_of_best = [&] {
+      if (best_.size() < k) return -INFINITY;
+      std::nth_element(best_.begin(), best_.begin() + k - 1, best_.end(), std::greater());
+      return best_[k - 1];
+    };
+    // The k-th largest peak is a lower bound.
+    best_ = peaks_;
+    const float floor = kth_of_best();
+    best_.clear();
+    for_tokens_from(floor, [&](int token) { best_.push_back(logits_[token]); });
+    return kth_of_best();
+  }
+
+  // The logit at which the odds, summed from the top, reach `missing`. It is known to be at least `floor`.
+  float nucleus_cutoff(float floor, double missing) {
+    candidates_.clear();
+    for_tokens_from(floor, [&](int token) { candidates_.push_back({logits_[token], odds_[token]}); });
 
     // Bisects by rank, with a partial ordering at each step in place of a sort.
-    double missing = top_p * total;
     auto first = candidates_.begin(), last = candidates_.end();
     while (last - first > 1) {
       const auto middle = first + (last - first) / 2;
@@ -89,29 +119,27 @@ class Sampler {
 
   // A token's noise is at most -log(u) for the uniform number u behind it, so the token can only lead if
   // odds / u > exp(best). That test spares nearly every token its two logarithms.
-  int race(Logits logits, float largest, float cutoff, const Draw& draw) const {
+  int race(float largest, float cutoff, const Draw& draw) const {
     const unsigned long long key = noise_key(draw.seed, draw.position);
     const auto bar_for = [](float score) { return std::exp(score - kMargin) * 0x1p-63f; };
     float best = kBelowAnyNoise, bar = bar_for(best);
     int winner = 0;
-    for (int token = 0; token < std::ssize(logits); ++token) {
-      if (!(logits[token] >= cutoff)) continue;
+    for_tokens_from(cutoff, [&](int token) {
       const int64_t uniform = scramble(key + kNoiseStep * (token + 1ull)) >> 1;
-      if (odds_[token] <= bar * uniform) continue;
-      const float score = (logits[token] - largest) / draw.temperature + gumbel_noise(key, token);
+      if (odds_[token] <= bar * uniform) return;
+      const float score = (logits_[token] - largest) / draw.temperature + gumbel_noise(key, token);
       if (score > best) {
         best = score;
         winner = token;
         bar = bar_for(best);
       }
-    }
+    });
     return winner;
   }
 
-  static constexpr float kBelowAnyNoise = -3;  // so the likeliest token scores more
-  static constexpr float kMargin = 0.01f;      // far more than rounding moves a score
-
-  std::vector<float> odds_, best_;
+  Logits logits_;
+  std::vector<float> odds_;  // relative to the likeliest token
+  std::vector<float> peaks_, best_;
   std::vector<Candidate> candidates_;
 };
 

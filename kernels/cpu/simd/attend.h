@@ -8,44 +8,45 @@
 
 namespace ktray::KTRAY_ISA {
 
-// c[rows][columns] += a[rows][depth] b[depth][columns], each sum in order of depth.
+// c[rows][columns] += a[rows][depth] b[depth][columns], each sum in order of depth. b(step, column) reads a vector.
+template <class Reader>
 struct SmallProduct {
   const float* a;
   ptrdiff_t a_stride;
-  const float* b;
+  Reader b;
   float* c;
-  int columns;  // also the stride of b and c
+  ptrdiff_t columns;
   int depth;
 
-  void add(int rows) const {
-    constexpr int kVectors = kRegisters / 8;
+  template <int RowsAtOnce>
+  [[gnu::noinline, gnu::flatten]] void add(int rows) const {
+    constexpr int kVectors = kRegisters / 8, kWidth = kVectors * kLanes;
     int column = 0;
-    for (; column + kVectors * kLanes <= columns; column += kVectors * kLanes) add_columns<6, kVectors>(0, rows, column);
-    for (; column < columns; column += kLanes) add_columns<6, 1>(0, rows, column);
+    for (; column + kWidth <= columns; column += kWidth) add_columns<RowsAtOnce, kVectors>(0, rows, column);
+    for (; column < columns; column += kLanes) add_columns<RowsAtOnce, 1>(0, rows, column);
   }
 
  private:
   template <int Rows, int Vectors>
-  void add_columns(int row, int rows, int column) const {
+  void add_columns(int row, int rows, size_t column) const {
     for (; row + Rows <= rows; row += Rows) add_tile<Rows, Vectors>(row, column);
     if constexpr (Rows > 1) add_columns<(Rows > 4 ? 4 : Rows / 2), Vectors>(row, rows, column);
   }
 
   template <int Rows, int Vectors>
-  KTRAY_INLINE void add_tile(int first_row, int column) const {
+  void add_tile(int first_row, size_t column) const {
     float* out = c + first_row * columns + column;
     const float* left = a + first_row * a_stride;
-    const float* right = b + column;
     Floats sums[Rows][Vectors];
     KTRAY_UNROLL for (int row = 0; row < Rows; ++row) {
       KTRAY_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = load<Floats>(out + row * columns + v * kLanes);
     }
-    for (int step = 0; step < depth; ++step, ++left, right += columns) {
+    KTRAY_ROLLED for (size_t step = 0; step < size_t(depth); ++step) {
+      Floats right[Vectors];
+      KTRAY_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = b(step, column + v * kLanes);
       KTRAY_UNROLL for (int row = 0; row < Rows; ++row) {
-        const Floats factor = splat(left[row * a_stride]);
-        KTRAY_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[row][v] = fma(load<Floats>(right + v * kLanes), factor, sums[row][v]);
-        }
+        const Floats factor = splat(left[row * a_stride + step]);
+        KTRAY_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(right[v], factor, sums[row][v]);
       }
     }
     KTRAY_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -54,20 +55,46 @@ struct SmallProduct {
   }
 };
 
-// Widens `rows` rows of `columns` float16. Meanwhile fetches the same part of the page that is `ahead` further on.
-inline void widen(const uint16_t* from, int from_stride, ptrdiff_t ahead, int rows, int columns, float* to,
-                  int to_stride) {
-  for (int row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
-    for (int at = 0; at < columns; at += kPageSize) {
-      __builtin_prefetch(from + ahead + at, 0, 2);
-      KTRAY_UNROLL for (int lane = 0; lane < kPageSize; lane += kLanes) {
-        store(to + at + lane, load_halves(from + at + lane));
-      }
+struct Widened {
+  const float* values;
+  ptrdiff_t columns;
+
+  Floats operator()(size_t step, size_t column) const { return load<Floats>(values + step * columns + column); }
+};
+
+// The pages of kKeysAtOnce keys. Reading from one fetches the same place in the page that will succeed it.
+struct PageRun {
+  static constexpr int kPages = kKeysAtOnce / kPageSize;
+
+  ptrdiff_t starts[2 * kPages];
+
+  // The sequence's last page stands in for those past its end.
+  PageRun(const CachedHead& head, int first_key, int length) {
+    for (int page = 0; page < 2 * kPages; ++page) {
+      starts[page] = head.pages[min(first_key + page * kPageSize, length - 1) / kPageSize] * head.page_stride;
     }
   }
+
+  Floats read(const uint16_t* place, size_t key) const {
+    __builtin_prefetch(place + starts[key / kPageSize + kPages], 0, 2);
+    return load_halves(place + starts[key / kPageSize]);
+  }
+};
+
+// c += a b for a `b` in the cache. Many rows share one float32 copy of it; a few read it where it is.
+template <class Reader>
+void add_cached(const SmallProduct<Reader>& product, int rows, float* scratch) {
+  if (rows <= 8) return product.template add<4>(rows);
+  for (int step = 0; step < product.depth; ++step) {
+    for (int column = 0; column < product.columns; column += kLanes) {
+      store(scratch + step * product.columns + column, product.b(step, column));
+    }
+  }
+  const Widened copy{scratch, product.columns};
+  SmallProduct<Widened>{product.a, product.a_stride, copy, product.c, product.columns, product.depth}.add<6>(rows);
 }
 
-// The same for a page of latents, turned so that its keys lie in lanes.
+// Turns a page of latents so that its keys lie in lanes.
 inline void widen_latent_keys(const uint16_t* page, int key_dim, float* to) {
   Prefetcher nothing({});
   for (int key = 0; key < kPageSize; key += kLanes) {
@@ -112,7 +139,6 @@ inline void attend(const CachedHead& head, const Queries& queries, float* scratc
   const int length = queries.visible[queries.count - 1];
   const int key_dim = head.key_dim, value_dim = head.value_dim;
   const int value_stride = head.latent ? key_dim : value_dim;
-  const auto page_at = [&](int key) { return head.pages[min(key, length - 1) / kPageSize] * head.page_stride; };
 
   alignas(64) float scores[kQueriesAtOnce][kKeysAtOnce];
   Softmax softmaxes[kQueriesAtOnce];
@@ -120,29 +146,31 @@ inline void attend(const CachedHead& head, const Queries& queries, float* scratc
   std::memset(queries.results, 0, queries.count * value_dim * sizeof(float));
 
   for (int first = 0; first < length; first += kKeysAtOnce) {
-    const int keys = min(kKeysAtOnce, length - first);
-    for (int key = 0; key < kKeysAtOnce; key += kPageSize) {
-      const ptrdiff_t page = page_at(first + key), ahead = page_at(first + key + kKeysAtOnce) - page;
-      if (head.latent) {
-        widen_latent_keys(head.keys + page, key_dim, scratch + key);
-      } else {
-        widen(head.keys + page, kPageSize, ahead, key_dim, kPageSize, scratch + key, kKeysAtOnce);
-      }
-    }
+    const PageRun pages(head, first, length);
     std::memset(scores, 0, queries.count * sizeof scores[0]);
-    SmallProduct{queries.values, key_dim, scratch, scores[0], kKeysAtOnce, key_dim}.add(queries.count);
+    if (head.latent) {
+      for (int page = 0; page < PageRun::kPages; ++page) {
+        widen_latent_keys(head.keys + pages.starts[page], key_dim, scratch + page * kPageSize);
+      }
+      const Widened keys{scratch, kKeysAtOnce};
+      SmallProduct{queries.values, key_dim, keys, scores[0], kKeysAtOnce, key_dim}.add<6>(queries.count);
+    } else {
+      const auto keys = [&](size_t channel, size_t key) {
+        return pages.read(head.keys + channel * kPageSize + key % kPageSize, key);
+      };
+      add_cached(SmallProduct{queries.values, key_dim, keys, scores[0], kKeysAtOnce, key_dim}, queries.count, scratch);
+    }
 
     for (int query = 0; query < queries.count; ++query) {
       softmaxes[query].extend(scores[query], queries.visible[query] - first, queries.results + query * value_dim,
                               value_dim);
     }
 
-    for (int key = 0; key < keys; key += kPageSize) {
-      const ptrdiff_t page = page_at(first + key), ahead = page_at(first + key + kKeysAtOnce) - page;
-      widen(head.values + page, value_stride, ahead, min(kPageSize, keys - key), value_dim,
-            scratch + key * value_dim, value_dim);
-    }
-    SmallProduct{scores[0], kKeysAtOnce, scratch, queries.results, value_dim, keys}.add(queries.count);
+    const auto values = [&](size_t key, size_t channel) {
+      return pages.read(head.values + key % kPageSize * value_stride + channel, key);
+    };
+    const int depth = min(kKeysAtOnce, length - first);
+    add_cached(SmallProduct{scores[0], kKeysAtOnce, values, queries.results, value_dim, depth}, queries.count, scratch);
   }
 
   for (int query = 0; query < queries.count; ++query) {

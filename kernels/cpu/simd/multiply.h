@@ -63,7 +63,8 @@ class Product {
                                        Block (*__restrict decoded)[Block::kTiles], Prefetcher& __restrict ahead) {
     for (int tile = 0; tile < Block::kTiles; ++tile) {
       KTRAY_ROLLED for (int block = 0; block < count; ++block) {
-        Type::decode(Tile(data + tile * kLanes * stride + block * Type::kBytes, stride, ahead, 2), decoded[block][tile]);
+        const uint8_t* start = data + tile * kLanes * stride + block * Type::kBytes;
+        Type::decode(Tile(start, stride, ahead, 2), decoded[block][tile]);
         decoded[block][tile].finish();
       }
     }
@@ -91,7 +92,8 @@ class Product {
   [[gnu::noinline, gnu::flatten]] static void accumulate_exactly(const Decoded& decoded, int first, int count,
                                                    const uint8_t* const* x, float* sums,
                                                    Prefetcher& __restrict ahead) {
-    // Decoding asked for half as many bytes as it read; this is the other half.
+    // Decoding fetched half as many bytes as it read; this is the other half. A few tokens spread it over their
+    // inner loop. Full groups have no registers to spare for that, and take a part each.
     constexpr int kFetchBytes = kRows * Type::kBytes / 2;
     KTRAY_ROLLED for (int block = 0; block < count; ++block) {
       const Input* inputs[Tokens];

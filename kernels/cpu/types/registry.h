@@ -1,5 +1,5 @@
 // The weight types. A type names its GGUF id, the block it decodes to (FloatBlock or a QuantBlock) and the
-// stored size of that block, and has a function that fills one from a Tile.
+// stored size of that block, and has a function that reads a Tile and fills the block or its streamed form.
 #pragma once
 
 #include "cpu/simd/multiply.h"
