@@ -41,22 +41,16 @@ class CpuAttention:
     def prepare(self, batch: Batch, captured: bool) -> None:
         # A recorded call looks the batch up when it is replayed, so `captured` changes nothing.
         rotation = self._rope.rotation(batch.positions)
-        self._native.prepare(
-            batch.query_offsets, batch.lengths, batch.page_offsets, batch.pages, batch.slots, rotation
-        )
+        self._native.prepare(batch.query_offsets, batch.lengths, batch.page_offsets, batch.pages, batch.slots, rotation)
 
-    def gqa(
-        self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
-    ) -> Tensor:
+    def gqa(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float) -> Tensor:
         ops = self._ops
         ops.hold(self)
         out = ops.empty(qkv.shape[0], self._result_columns)
         self._native.gqa(layer, ops.view(qkv), ops.address(q_norm), ops.address(k_norm), eps, ops.view(out))
         return out
 
-    def mla(
-        self, layer: int, q_latent: Tensor, q_rope: Tensor, kv: Tensor, norm: Tensor, eps: float
-    ) -> Tensor:
+    def mla(self, layer: int, q_latent: Tensor, q_rope: Tensor, kv: Tensor, norm: Tensor, eps: float) -> Tensor:
         ops = self._ops
         ops.hold(self)
         out = ops.empty(*q_latent.shape)

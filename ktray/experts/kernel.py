@@ -11,16 +11,12 @@ from ktray.weights.weight import Weight
 class ExpertKernel:
     """Has one thread for each of `cpus`, counting the caller's. Only one thread may call it at a time."""
 
-    def __init__(
-        self, cpus: Sequence[int], shares_cores: bool, hidden: int, top_k: int, max_tokens: int
-    ) -> None:
+    def __init__(self, cpus: Sequence[int], shares_cores: bool, hidden: int, top_k: int, max_tokens: int) -> None:
         self.isa = _native.current_isa()
         self.native = _native.Experts(list(cpus), shares_cores, hidden, top_k, max_tokens)
         self._weights: dict[int, tuple[Weight, ...]] = {}
 
-    def add_layer(
-        self, layer: int, gate: Sequence[Weight], up: Sequence[Weight], down: Sequence[Weight]
-    ) -> None:
+    def add_layer(self, layer: int, gate: Sequence[Weight], up: Sequence[Weight], down: Sequence[Weight]) -> None:
         """One matrix of each kind for each expert, read in place. Widths may differ, and may be 0."""
         experts = [_native.Expert(*map(_matrix, weights)) for weights in zip(gate, up, down, strict=True)]
         self.native.add_layer(layer, experts)

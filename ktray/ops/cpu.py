@@ -45,9 +45,7 @@ class CpuOps:
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         out = self.empty(tokens.shape[0], table.columns)
-        _native.embed(
-            self.pool, self._matrix(table), self.address(tokens, torch.int32), scale, self.view(out)
-        )
+        _native.embed(self.pool, self._matrix(table), self.address(tokens, torch.int32), scale, self.view(out))
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -23,10 +23,7 @@ def isa(request):
 def random_layer(types, seed=0):
     shapes = [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)]
     return [
-        [
-            fenced(random_weight(quant, *shape, seed=100 * seed + 10 * kind + e, size=0.06))
-            for e in range(EXPERTS)
-        ]
+        [fenced(random_weight(quant, *shape, seed=100 * seed + 10 * kind + e, size=0.06)) for e in range(EXPERTS)]
         for kind, (quant, shape) in enumerate(zip(types, shapes, strict=True))
     ]
 

@@ -148,9 +148,7 @@ def test_only_a_caller_that_asks_is_pinned():
 def test_workers_sleep_unless_kept_awake():
     others = {thread.id for thread in psutil.Process().threads()}
     pool = CpuOps(cpus(2), shares_cores=False).pool
-    (worker,) = (
-        psutil.Process(thread.id) for thread in psutil.Process().threads() if thread.id not in others
-    )
+    (worker,) = (psutil.Process(thread.id) for thread in psutil.Process().threads() if thread.id not in others)
 
     def settles_as(status):
         deadline, streak = time.monotonic() + 10, 0
