@@ -29,4 +29,4 @@ def embedded_environment(home: Path) -> dict[str, str]:
         "RAY_memory_monitor_refresh_ms": "0",
     }
     kept = {name: os.environ.get(name) or value for name, value in defaults.items()}
-    return kept | NO_REPORTS | LOOPBACK | {"HOME": str(home)}
+    return kept | NO_REPORTS | LOOPBACK | {"HOME": str(home), "RAY_TMPDIR": str(home)}

@@ -5,7 +5,10 @@ import math
 import numpy as np
 
 from ktray.attention.spec import Rope
+from ktray.errors import ModelError
 from ktray.models.config import Config
+
+_LARGEST_HEAD = 4096
 
 
 def yarn_gain(config: Config, strength: float) -> float:
@@ -15,6 +18,8 @@ def yarn_gain(config: Config, strength: float) -> float:
 
 def read_rope(config: Config, dim: int, interleaved: bool, magnitude: float | None = None) -> Rope:
     config.expect("partial_rotary_factor", 1)
+    if dim % 2 or dim > _LARGEST_HEAD:
+        raise ModelError(f"RoPE cannot rotate heads of size {dim}")
     theta = config.number("rope_theta", 10000.0)
     pairs = np.arange(dim // 2)
     frequencies = theta ** (-2 * pairs / dim)
@@ -23,7 +28,7 @@ def read_rope(config: Config, dim: int, interleaved: bool, magnitude: float | No
 
         def pair_with(turns: float) -> float:
             """The pair that makes this many turns over the trained context."""
-            return dim / 2 * math.log(trained / (2 * math.pi * turns), theta)
+            return dim / 2 * math.log(trained / (2 * math.pi * turns)) / max(math.log(theta), 1e-9)
 
         # Fast pairs stay as trained, slow ones are stretched in full, and those between are blended.
         first = max(math.floor(pair_with(config.number("beta_fast", 32.0))), 0)

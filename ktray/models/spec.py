@@ -28,7 +28,7 @@ class ModelSpec:
     expert_width: int
     qk_norm: bool = False
     latent_heads: LatentHeads | None = None
-    dense_layers: frozenset[int] = frozenset()
+    dense_layers: range = range(0)
     dense_width: int = 0
     shared_width: int = 0  # of the shared experts together
     embedding_scale: float = 1.0

@@ -57,7 +57,7 @@ def budgets(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -> lis
     gpus = {gpu: Budget(f"GPU {i}", gpu.free_bytes) for i, gpu in enumerate(hardware.gpus)}
     for index, stage in enumerate(plan.stages):
         budget = gpus[stage.gpu] if stage.gpu else host
-        budget.fixed += sizes.for_layers(stage.layers) + _activation_bytes(plan)
+        budget.fixed += sizes.for_layers(stage.layers) + _activation_bytes(plan, stage.gpu is not None)
         budget.per_token += len(stage.layers) * plan.model.attention.cache_bytes_per_token
         if stage.gpu:
             budget.fixed += _CUDA_CONTEXT + gpu_workspace_bytes(
@@ -66,7 +66,7 @@ def budgets(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -> lis
     return [*gpus.values(), host]
 
 
-def _activation_bytes(plan: DeploymentPlan) -> int:
+def _activation_bytes(plan: DeploymentPlan, on_gpu: bool) -> int:
     """The float32 tensors alive at once in the widest block, and the logits."""
     spec, attention = plan.model, plan.model.attention
     if isinstance(attention, MlaSpec):
@@ -79,6 +79,7 @@ def _activation_bytes(plan: DeploymentPlan) -> int:
         attending = (3 * attention.heads + 2 * attention.kv_heads) * attention.head_dim
     feeding = 3 * max(spec.shared_width, spec.dense_width if spec.dense_layers else 0)
     per_token = 3 * spec.hidden + max(attending, feeding)
-    # Each capture keeps its own logits.
-    logit_rows = plan.max_sequences + plan.captured_sequences * (plan.captured_sequences + 1) // 2
-    return 4 * (plan.max_tokens * per_token + logit_rows * spec.vocab_size)
+    # A GPU's captures share their memory. On the CPU, each keeps every tensor of every layer.
+    captured = plan.captured_sequences if on_gpu else sum(range(plan.captured_sequences + 1))
+    rows = plan.max_tokens + captured * (1 if on_gpu else 2 * spec.layers)
+    return 4 * (rows * per_token + (plan.max_sequences + captured) * spec.vocab_size)

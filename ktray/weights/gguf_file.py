@@ -16,6 +16,7 @@ from ktray.weights.weight import Weight
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_MAX_DIMENSIONS = 4
 _TYPES = {t.id: t for t in QUANT_TYPES.values()}
 
 
@@ -37,9 +38,14 @@ def read_gguf(file: MappedFile) -> GgufFile:
     entries = []
     for _ in range(tensor_count):
         name = cursor.string()
-        shape = [cursor.scalar("Q") for _ in range(cursor.scalar("I"))][::-1] or [1]
+        dimensions = cursor.scalar("I")
+        if dimensions > _MAX_DIMENSIONS:
+            raise ModelError(f"{file.path}: tensor {name[:80]!r} has {dimensions} dimensions; the header is damaged")
+        shape = [cursor.scalar("Q") for _ in range(dimensions)][::-1] or [1]
         entries.append((name, shape, cursor.scalar("I"), cursor.scalar("Q")))
-    alignment = metadata.get("general.alignment") or 32
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        raise ModelError(f"{file.path} has an alignment of {alignment!r}; it is damaged")
     start = math.ceil(cursor.offset / alignment) * alignment
 
     tensors = {}

@@ -28,6 +28,8 @@ class MappedFile:
         self._bytes = np.frombuffer(self.mapping, np.uint8)
 
     def weight(self, name: str, type: QuantType, shape: Sequence[int], offset: int) -> Weight:
+        if min(shape) < 1 or offset < 0:
+            raise ModelError(f"{self.path}: tensor {name} has shape {tuple(shape)} at byte {offset}; it is damaged")
         if shape[-1] % type.block_size:
             raise ModelError(f"{self.path}: rows of tensor {name} are not whole {type.name} blocks")
         byte_shape = (*shape[:-1], type.row_bytes(shape[-1]))

@@ -21,7 +21,7 @@ def describe(config: Config) -> ModelSpec:
         routing=_routing(config),
         expert_width=width,
         shared_width=width * config.count("n_shared_experts", 0),
-        dense_layers=frozenset(range(config.count("first_k_dense_replace", 0))),
+        dense_layers=range(config.count("first_k_dense_replace", 0)),
         dense_width=config.count("intermediate_size"),
     )
 

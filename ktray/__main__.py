@@ -1,0 +1,3 @@
+from ktray.cli.main import main
+
+main()

@@ -1,0 +1,27 @@
+"""The entry point."""
+
+import sys
+
+import typer
+
+from ktray.cli.bench.command import bench
+from ktray.cli.options import with_settings
+from ktray.cli.serve import serve
+from ktray.errors import KtrayError
+
+app = typer.Typer(
+    help="Serve Mixture-of-Experts models from a few GPUs and a lot of RAM.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(with_settings(serve))
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(bench)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ktray")
+    except KtrayError as error:
+        print(f"ktray: {error}", file=sys.stderr)
+        sys.exit(1)

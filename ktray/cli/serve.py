@@ -1,0 +1,100 @@
+"""`ktray serve`."""
+
+import ipaddress
+import os
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ktray.cli.watchdog import clean_up, fork_under_watchdog, interrupt_on_signals
+from ktray.cluster.environment import LOOPBACK, NO_REPORTS, embedded_environment
+from ktray.errors import KtrayError
+from ktray.settings import Settings
+
+
+def serve(
+    settings: Settings,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    address: Annotated[
+        str | None, typer.Option(help="Join this Ray cluster instead of starting one.")
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Show the logs of Ray and of every actor.")
+    ] = False,
+) -> None:
+    """Serve a model with the OpenAI API, until Ctrl-C."""
+    scratch = fork_under_watchdog()
+    status = 1
+    try:
+        settings = (
+            _join(settings, address, verbose) if address else _embed(settings, host, port, scratch, verbose)
+        )
+        interrupt_on_signals()  # Ray has put in a handler of its own
+
+        from ktray.cli.deploy import deploy_and_follow
+
+        deploy_and_follow(settings, host, port, shared_cluster=address is not None, verbose=verbose)
+    except KeyboardInterrupt:
+        status = 0
+    except KtrayError as error:
+        print(f"ktray: {error}", file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        clean_up(scratch)
+        os._exit(status)  # Ray's exit handlers would wait for processes that are gone
+
+
+def _embed(settings: Settings, host: str, port: int, scratch: Path, verbose: bool) -> Settings:
+    """Whatever can be refused is refused before Ray starts."""
+    from ktray.chat.codec import load_codec
+    from ktray.models.model import Model
+    from ktray.planner.hardware import probe_hardware
+    from ktray.planner.planner import make_plan
+    from ktray.weights.locate import locate_model
+
+    _check_port(host, port)
+    path, hardware = locate_model(settings.model), probe_hardware()
+    plan = make_plan(settings, Model(path), hardware)
+    load_codec(path)
+    print("Starting Ray", file=sys.stderr)
+    os.environ.update(embedded_environment(scratch))
+
+    from ktray.cluster.local import start_ray
+
+    start_ray(scratch, plan.object_store_bytes, verbose, num_gpus=len(hardware.gpus))
+    return settings.model_copy(update={"model": str(path), "model_name": settings.served_name})
+
+
+def _join(settings: Settings, address: str, verbose: bool) -> Settings:
+    os.environ.update(NO_REPORTS | (LOOPBACK if _is_loopback(address.rpartition(":")[0]) else {}))
+
+    from ktray.cluster.local import join_ray
+
+    join_ray(address, verbose)
+    path = Path(settings.model)  # the cluster's processes have another working folder
+    model = str(path.absolute()) if path.exists() else settings.model
+    return settings.model_copy(update={"model": model, "model_name": settings.served_name})
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown address"
+        raise KtrayError(
+            f"cannot listen on {host}:{port} ({reason}); choose another --host or --port"
+        ) from None

@@ -1,0 +1,143 @@
+"""The actors of one model replica: thin shells around classes that know nothing of Ray."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayError
+
+from ktray.cluster.failures import explain
+from ktray.cluster.mailboxes import MailboxHolder
+from ktray.cluster.reporter import Reporter
+from ktray.errors import UnavailableError
+from ktray.exchange.link import Link
+from ktray.exchange.mailbox import Layout, Mailbox
+from ktray.experts.calls import ExpertAnswer, ExpertCall
+from ktray.experts.relay import Relay
+from ktray.experts.shard import ExpertShard
+from ktray.kvcache.pool import PagePool
+from ktray.messages.progress import Note, Progress
+from ktray.messages.step import StepPlan, StepResult
+from ktray.models.model import Model
+from ktray.planner.plan import DeploymentPlan
+
+
+class KVCacheManager(PagePool):
+    """Hands out page numbers. It holds no GPU memory."""
+
+
+class ShardActor(MailboxHolder):
+    """Runs two calls at once, so that `ping` is answered during a long `call`."""
+
+    def __init__(self, plan: DeploymentPlan, index: int) -> None:
+        super().__init__()
+        self._plan, self._index = plan, index
+
+    def open(self) -> None:
+        self._model = Model(self._plan.model_path)
+        self._shard = ExpertShard(self._plan.shards[self._index])
+
+    def load_layer(self, layer: int) -> None:
+        self._shard.add_layer(layer, self._model.experts(layer))
+
+    def drop_file_pages(self, layer: int) -> None:
+        for expert in self._model.experts(layer):
+            for weight in expert:
+                self._model.checkpoint.drop_pages(weight)
+
+    def serve(self) -> None:
+        self._shard.serve([*self.accepted.values()])
+
+    def call(self, call: ExpertCall) -> ExpertAnswer:
+        return self._shard.call(call)
+
+    def ping(self) -> None:
+        """Returning is the answer."""
+
+
+class StageActor(MailboxHolder):
+    """Synchronous and called by the engine alone, which is what keeps its steps in order."""
+
+    def __init__(self, plan: DeploymentPlan, index: int) -> None:
+        super().__init__()
+        self._plan, self._index = plan, index
+        self._mailboxes: list[Mailbox] = []
+        self._relays: list[Relay] = []
+        gpu = plan.stages[index].gpu
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid if gpu else ""
+
+    def connect_shards(self, shards: list[Any]) -> None:
+        for shard, plan in zip(shards, self._plan.shards, strict=True):
+            mailbox, shared = self._offer(shard, f"stage {self._index}", plan.layout)
+            self._mailboxes.append(mailbox)
+            if not shared:
+                self._relays.append(Relay(mailbox, partial(_call_remote_shard, shard)))
+
+    def load(self, report: Reporter) -> None:
+        from ktray.stage.stage import Stage  # the engine imports this module too, and needs no torch
+
+        task = f"Loading stage {self._index}"
+        self._stage = Stage(
+            self._plan, self._index, self._mailboxes, lambda done: report(Progress(task, done))
+        )
+        for note in self._stage.device.notes:
+            report(Note(note))
+
+    def link_to(self, receiver: Any) -> bool:
+        """Whether the link could be made. Without a receiver, the stage is linked to itself."""
+        layout, ring = self._plan.link_layout(self._index), range(self._plan.steps_in_flight)
+        if receiver is None:
+            link = self._stage.link_in = Link([Mailbox(layout) for _ in ring])
+        else:
+            offers = [self._offer(receiver, f"link {slot}", layout) for slot in ring]
+            if not all(shared for _, shared in offers):
+                return False
+            ray.get(receiver.accept_link.remote())
+            link = Link([mailbox for mailbox, _ in offers])
+        link.start_sending()
+        self._stage.link_out = link
+        return True
+
+    def accept_link(self) -> None:
+        self._stage.link_in = Link([*self.accepted.values()])
+
+    def pin(self) -> None:
+        """Last of all, since threads that start later inherit the calling thread's CPU."""
+        if cpus := self._plan.stages[self._index].cpus:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, cpus[:1])
+
+    @ray.method(num_returns=2)
+    def step(
+        self, data: bytes, residual: np.ndarray | None, *sampled: StepResult
+    ) -> tuple[StepResult, np.ndarray | None]:
+        """Two objects, so that the engine never fetches the residual stream."""
+        plan = StepPlan.decode(data)
+        return self._stage.step(plan, residual, dict(zip(plan.source_steps, sampled, strict=False)))
+
+    def gpu_bytes(self) -> int:
+        import torch
+
+        gpu = self._plan.stages[self._index].gpu
+        return max(0, gpu.free_bytes - torch.cuda.mem_get_info()[0]) if gpu else 0
+
+    def _offer(self, peer: Any, name: str, layout: Layout) -> tuple[Mailbox, bool]:
+        return (
+            self.offer(peer, name, layout) if self._plan.settings.shared_memory else (Mailbox(layout), False)
+        )
+
+
+def _call_remote_shard(shard: Any, call: ExpertCall, alive: Callable[[], None]) -> ExpertAnswer:
+    """Ray never notices a hung actor, so a slow call is backed by pings, which stand in for the heartbeat."""
+    try:
+        answer = shard.call.remote(call)
+        while not ray.wait([answer], timeout=1)[0]:
+            ray.get(shard.ping.remote())
+            alive()
+        return ray.get(answer)
+    except RayError as error:
+        raise UnavailableError(explain(error, "its actor")) from None

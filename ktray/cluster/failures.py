@@ -1,0 +1,29 @@
+"""Puts what went wrong in another process into one sentence."""
+
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from ktray.errors import KtrayError, UnavailableError
+from ktray.exchange.mailbox import MailboxFailure
+
+T = TypeVar("T")
+
+
+def explain(error: BaseException, who: str) -> str:
+    """`who` is the actor or task that was called."""
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    if isinstance(error, (KtrayError, MailboxFailure)):
+        return str(error)
+    if isinstance(error, RayActorError):
+        return f"{who} died; if nobody killed it, look for a lack of memory in `dmesg`"
+    return f"{who} failed: {type(error).__name__}: {error}"
+
+
+async def answer_of(who: str, call: Awaitable[T]) -> T:
+    try:
+        return await call
+    except RayError as error:
+        raise UnavailableError(explain(error, who)) from error

@@ -1,0 +1,35 @@
+"""Starts the embedded Ray, or joins a cluster. Import it only once `environment` has been applied."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from ktray.errors import KtrayError
+
+
+def start_ray(home: Path, object_store_bytes: int, verbose: bool = False, **resources: Any) -> None:
+    """The store is sized by the plan, since Ray's default of 30% of RAM is memory that the experts need."""
+    if os.environ.get("HOME") != str(home):
+        raise RuntimeError("Ray would call cloud-metadata addresses: apply embedded_environment() first")
+    ray.init(
+        "local",
+        object_store_memory=object_store_bytes,
+        include_dashboard=False,
+        _node_ip_address="127.0.0.1",
+        **_logging(verbose),
+        **resources,
+    )
+
+
+def join_ray(address: str, verbose: bool) -> None:
+    try:
+        ray.init(address, **_logging(verbose))
+    except Exception as error:  # Ray has many kinds, for the address, the version and the token
+        raise KtrayError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+def _logging(verbose: bool) -> dict[str, Any]:
+    return {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}

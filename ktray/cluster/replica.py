@@ -1,0 +1,127 @@
+"""One copy of a model on Ray: starts its actors, connects them, and runs the engine over them."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+import ray
+from ray.util.placement_group import remove_placement_group
+
+from ktray.cluster.actors import KVCacheManager, ShardActor, StageActor
+from ktray.cluster.failures import answer_of
+from ktray.cluster.placement import inside, plan_for, reserve
+from ktray.cluster.reporter import Reporter
+from ktray.errors import UnavailableError
+from ktray.messages.generation import EngineStats
+from ktray.messages.pages import PageGrant, PageOrder
+from ktray.messages.progress import Note, Progress
+from ktray.messages.step import StepCost, StepPlan, StepResult
+from ktray.scheduler.engine import Engine
+from ktray.settings import Settings
+
+_WATCH_SECONDS = 2
+
+
+class Replica:
+    def __init__(self, settings: Settings, report: Reporter) -> None:
+        self._settings, self._report = settings, report
+        self._group = reserve(settings)
+        self.actors: dict[str, Any] = {}  # by the name that errors use
+        self._names: dict[Any, str] = {}
+        self._results: dict[int, ray.ObjectRef[StepResult]] = {}  # the last stage's, for the steps in flight
+        self._linked: list[bool] = []  # whether each stage has a link to the next
+        self._watchers: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        try:
+            await self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Removing the group ends every actor in it."""
+        for watcher in self._watchers:
+            watcher.cancel()
+        remove_placement_group(self._group)
+
+    async def stats(self) -> EngineStats:
+        self.engine.check()
+        one_per_gpu = {
+            plan.gpu: stage for plan, stage in zip(self.plan.stages, self._stages, strict=True) if plan.gpu
+        }
+        return self.engine.stats(sum(await self._call_all([*one_per_gpu.values()], "gpu_bytes")))
+
+    async def _start(self) -> None:
+        self.plan = plan = await plan_for(self._settings, self._group)
+        for text in (plan.summary(), *plan.notes):
+            self._report(Note(text))
+        self._manager = self._spawn("the KV-cache manager", KVCacheManager, plan.pages)
+        self._stages = [self._spawn(f"stage {i}", StageActor, plan, i) for i in range(len(plan.stages))]
+        self._shards = [
+            self._spawn(f"expert shard {i}", ShardActor, plan, i, max_concurrency=2)
+            for i in range(len(plan.shards))
+        ]
+        await self._call_all(self._shards, "open")
+        await self._call_all(self._stages, "connect_shards", self._shards)
+        await asyncio.gather(self._call_all(self._stages, "load", self._report), self._load_experts())
+        await self._call_all(self._shards, "serve")
+        # One pair at a time, because the sender calls the receiver. The last link leads back to the first stage.
+        for sender, receiver in zip(self._stages, self._stages[1:] + self._stages[:1], strict=True):
+            self._linked += await self._call_all(
+                [sender], "link_to", None if sender is receiver else receiver
+            )
+        await self._call_all(self._stages, "pin")
+        await self._call_all([*self.actors.values()], "__ray_ready__")
+        self.engine = Engine(plan, self._run_step, self._order_pages)
+        self._watchers = [asyncio.create_task(self._watch(actor)) for actor in self.actors.values()]
+
+    def _spawn(self, name: str, kind: type, *arguments: Any, **options: Any) -> Any:
+        options = inside(self._group) | {"enable_task_events": False} | options
+        actor = ray.remote(kind).options(**options).remote(*arguments)
+        self.actors[name], self._names[actor] = actor, name
+        return actor
+
+    async def _load_experts(self) -> None:
+        """In step, so that the shards share one read of each layer."""
+        layers = self.plan.model.moe_layers()
+        for done, layer in enumerate(layers, 1):
+            await self._call_all(self._shards, "load_layer", layer)
+            if len(self._shards) > 1:
+                await self._call_all(self._shards, "drop_file_pages", layer)
+            self._report(Progress("Loading experts", done / len(layers)))
+
+    async def _call_all(self, actors: list[Any], method: str, *arguments: Any) -> list[Any]:
+        return await asyncio.gather(
+            *(answer_of(self._names[a], getattr(a, method).remote(*arguments)) for a in actors)
+        )
+
+    def _run_step(self, plan: StepPlan) -> Awaitable[StepResult]:
+        """Every stage gets the plan at once. One that needs the previous stage's object is held back by Ray."""
+        data, residual = plan.encode(), None
+        results: list[Awaitable[StepResult]] = []
+        sampled = [] if self._linked[-1] else [self._results[step] for step in plan.source_steps]
+        for index, stage in enumerate(self._stages):
+            result, output = stage.step.remote(data, residual, *sampled)
+            results.append(answer_of(self._names[stage], result))
+            residual, sampled = None if plan.is_decode and self._linked[index] else output, []
+        self._results[plan.step] = result
+        self._results.pop(plan.step - self.plan.steps_in_flight, None)
+        return _combine(results)
+
+    def _order_pages(self, order: PageOrder) -> Awaitable[PageGrant]:
+        return answer_of(self._names[self._manager], self._manager.fill.remote(order))
+
+    async def _watch(self, actor: Any) -> None:
+        """Finds a death even while no request is running."""
+        try:
+            while True:
+                await asyncio.sleep(_WATCH_SECONDS)
+                await self._call_all([actor], "__ray_ready__")
+        except UnavailableError as error:
+            self.engine.fail(str(error))
+
+
+async def _combine(calls: list[Awaitable[StepResult]]) -> StepResult:
+    results = await asyncio.gather(*calls)
+    return StepResult(results[-1].tokens, sum((result.cost for result in results), StepCost()))
