@@ -1,0 +1,78 @@
+"""Real Granite, from `ktray serve` to the `openai` client."""
+
+import http.client
+import json
+
+import openai
+import pytest
+
+from tests.support.granite import GRANITE, granite_folder
+from tests.support.server import Server, get_json, wait_until
+
+CONTEXT = 4096
+QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
+
+
+@pytest.fixture(scope="module")
+def server():
+    granite_folder()
+    with Server(GRANITE, "--context-length", CONTEXT) as server:
+        yield server.wait_until_ready()
+
+
+def test_chat_gives_a_sensible_answer_streamed_or_not(server):
+    ask = {"model": GRANITE, "messages": QUESTION, "temperature": 0}
+    answer = server.client.chat.completions.create(**ask)
+    assert "Paris" in answer.choices[0].message.content
+    assert answer.choices[0].finish_reason == "stop"
+    *chunks, last = server.client.chat.completions.create(
+        **ask, stream=True, stream_options={"include_usage": True}
+    )
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer.choices[0].message.content
+    )
+    assert last.usage == answer.usage
+
+
+def test_a_completion_ends_at_its_stop_string(server):
+    answer = server.client.completions.create(model=GRANITE, prompt="1, 2, 3, 4,", temperature=0, stop=" 7")
+    assert (answer.choices[0].text, answer.choices[0].finish_reason) == (" 5, 6,", "stop")
+
+
+def test_a_seed_repeats_and_another_differs(server):
+    def story(seed):
+        answer = server.client.completions.create(
+            model=GRANITE, prompt="Once", top_p=0.95, seed=seed, max_tokens=12
+        )
+        return answer.choices[0].text
+
+    assert story(1) == story(1) != story(2)
+
+
+def test_models_and_health(server):
+    assert [(model.id, model.max_model_len) for model in server.client.models.list()] == [(GRANITE, CONTEXT)]
+    assert get_json(f"{server.url}/health")[0] == 200
+
+
+def test_a_prompt_that_is_too_long_is_refused_with_both_lengths(server):
+    with pytest.raises(openai.BadRequestError, match=f"{CONTEXT}") as refusal:
+        server.client.completions.create(model=GRANITE, prompt=[5] * 5000)
+    assert refusal.value.code == "context_length_exceeded"
+    assert "5000" in refusal.value.message
+    assert (
+        server.client.completions.create(model=GRANITE, prompt="Hi", max_tokens=1).usage.completion_tokens
+        == 1
+    )
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_disconnect_cancels_the_request(server, stream):
+    server.wait_until_idle()
+    before = server.stats()["decode_tokens"]
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    body = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": stream}
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    wait_until(lambda: server.stats()["decode_tokens"] > before + 2)
+    connection.close()
+    server.wait_until_idle()
+    assert server.stats()["decode_tokens"] < before + 3000

@@ -1,0 +1,88 @@
+"""A model that cannot run is refused from its headers, by a message that names the cause."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from ktray.errors import ModelError
+from ktray.models.model import Model
+from ktray.planner.memory import WeightSizes
+from ktray.weights.locate import locate_model
+from tests.support.tiny import tiny_model
+
+
+def inspect(path):
+    return WeightSizes.of(Model(locate_model(str(path))))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(tiny_model("qwen3", "safetensors").path, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "llama"}, "has model_type 'llama'; ktray runs deepseek_v2"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"num_experts": "8"}, "num_experts is '8'; ktray needs a positive whole number"),
+        ({"num_hidden_layers": 4}, "has no tensor model.layers.3.input_layernorm.weight"),
+        ({"moe_intermediate_size": 512}, r"has shape \(256, 768\), but the model's settings imply \(256, 512\)"),
+        ({"num_experts_per_tok": 9}, "cannot choose 9 of 8 experts"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_type is 'llama3'"),
+        ({"attention_bias": True}, "attention_bias is True"),
+    ],
+)
+def test_a_config_that_cannot_be_followed(folder, change, cause):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ModelError, match=cause):
+        inspect(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda shard: shard.unlink(), "cannot read .*safetensors: No such file"),
+        (lambda shard: shard.write_bytes(shard.read_bytes()[:-9]), "is truncated: tensor"),
+        (lambda shard: shard.write_text("version https://git-lfs.github.com/spec/v1\n"), "not a safetensors file"),
+        (lambda shard: shard.write_bytes(b""), "is empty"),
+        (lambda shard: (shard.parent / "config.json").write_text("{"), "is not valid JSON"),
+    ],
+)
+def test_a_damaged_folder(folder, damage, cause):
+    damage(min(folder.glob("*.safetensors")))
+    with pytest.raises(ModelError, match=cause):
+        inspect(folder)
+
+
+def test_paths_that_hold_no_single_model(tmp_path):
+    with pytest.raises(ModelError, match="does not exist"):
+        inspect(tmp_path / "absent.gguf")
+    with pytest.raises(ModelError, match="no safetensors or GGUF file"):
+        inspect(tmp_path)
+    (tmp_path / "a.gguf").write_text("not a model")
+    with pytest.raises(ModelError, match="is not a GGUF file"):
+        inspect(tmp_path)
+    (tmp_path / "b.gguf").touch()
+    with pytest.raises(ModelError, match="2 GGUF files"):
+        inspect(tmp_path)
+
+
+def test_a_damaged_gguf_header_is_a_model_error_or_harmless(tmp_path):
+    path = shutil.copy(tiny_model("deepseek_v3", "gguf-quant").path, tmp_path)
+    rng, refused = random.Random(0), 0
+    with open(path, "r+b", buffering=0) as file:
+        header = file.read(5000)
+        for _ in range(600):
+            file.seek(rng.randrange(len(header)))
+            file.write(bytes([rng.randrange(256)]))
+            try:
+                inspect(path)
+            except ModelError:
+                refused += 1
+            file.seek(0)
+            file.write(header)
+    assert refused > 300

@@ -1,0 +1,124 @@
+import re
+
+import pytest
+
+from ktray.errors import PlanError
+from ktray.models.model import Model
+from ktray.planner.cores import plan_cores
+from ktray.planner.hardware import Gpu, Hardware
+from ktray.planner.memory import WeightSizes, budgets
+from ktray.planner.planner import make_plan
+from ktray.settings import Settings
+from tests.support.tiny import tiny_model
+
+GIB = 1 << 30
+TWO_SOCKETS = Hardware(
+    numa_nodes=((0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)),
+    memory_bytes=64 * GIB,
+    second_threads=frozenset(range(8, 16)),
+)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Model(tiny_model("deepseek_v3", "gguf-quant").path)
+
+
+def machine(*gpu_bytes, memory=64 * GIB):
+    gpus = tuple(Gpu(f"GPU-{i}", "Test card", size) for i, size in enumerate(gpu_bytes))
+    return Hardware((tuple(range(16)),), memory, gpus)
+
+
+def plan(model, hardware, **options):
+    return make_plan(Settings(model="any", **options), model, hardware)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "stages", "placement"),
+    [
+        (0, None, [None]),
+        (2, None, [0, 1]),
+        (2, 1, [0]),
+        (1, 3, [0, 0, 0]),
+        (2, 4, [0, 0, 1, 1]),
+        (8, None, [0, 1, 2, 3]),
+    ],
+)
+def test_stages_cover_the_layers_in_order(model, gpus, stages, placement):
+    hardware = machine(*[24 * GIB] * gpus)
+    planned = plan(model, hardware, stages=stages).stages
+    assert [stage.gpu and hardware.gpus.index(stage.gpu) for stage in planned] == placement
+    assert [layer for stage in planned for layer in stage.layers] == [0, 1, 2, 3]
+    assert all(stage.layers for stage in planned)
+
+
+def test_a_larger_gpu_gets_more_layers(model):
+    assert [len(stage.layers) for stage in plan(model, machine(8 * GIB, 24 * GIB)).stages] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "context", "kv_tokens"),
+    [
+        ({}, 8192, 32768),
+        ({"kv_tokens": 100}, 112, 112),
+        ({"context_length": 50}, 50, 32768),
+        ({"kv_tokens": 2}, 16, 16),
+    ],
+)
+def test_context_and_pool_default_from_each_other(model, options, context, kv_tokens):
+    planned = plan(model, machine(), **options)
+    assert (planned.context_length, planned.kv_tokens) == (context, kv_tokens)
+
+
+def test_a_pool_that_does_not_fit_is_refused_with_a_size_that_does(model):
+    with pytest.raises(PlanError, match=r"1000000 tokens of KV need 4\.3 GiB, and GPU 0 has") as refusal:
+        plan(model, machine(2 * GIB), kv_tokens=1_000_000)
+    suggested = int(re.search(r"--kv-tokens (\d+)", str(refusal.value))[1])
+    assert plan(model, machine(2 * GIB), kv_tokens=suggested).kv_tokens == suggested
+
+
+def test_the_default_pool_shrinks_to_fit_and_says_so(model):
+    roomy = machine(24 * GIB)
+    gpu, _ = budgets(plan(model, roomy), WeightSizes.of(model), roomy)
+    planned = plan(model, machine(gpu.fixed + 4096 * gpu.per_token))
+    assert planned.kv_tokens == 4096
+    assert "4096 tokens" in planned.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("hardware", "options", "cause"),
+    [
+        (machine(GIB // 2), {}, "weights and buffers need .* on GPU 0, which has 512.0 MiB"),
+        (machine(memory=GIB), {}, "on the host, which has 1.0 GiB"),
+        (machine(), {"device": "cuda"}, "needs an NVIDIA GPU"),
+        (machine(), {"context_length": 9000}, "beyond the model's limit of 8192"),
+        (machine(), {"numa_nodes": "0-3;99"}, "names CPU 99"),
+    ],
+)
+def test_what_cannot_work_is_refused(model, hardware, options, cause):
+    with pytest.raises(PlanError, match=cause):
+        plan(model, hardware, **options)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "options", "gpus", "shards", "shared"),
+    [
+        (machine(), {}, 1, [set(range(2, 16))], False),
+        (machine(), {}, 0, [set(range(16))], True),
+        (TWO_SOCKETS, {}, 1, [{0, 1, 2, 3}, {4, 5, 6, 7}], False),
+        (TWO_SOCKETS, {"expert_threads": 3}, 1, [{2, 3}, {7}], False),
+        (TWO_SOCKETS, {"expert_threads": 1}, 1, [{3}], False),
+        (TWO_SOCKETS, {"numa_nodes": "0-1;4,5"}, 1, [{0, 1}, {4, 5}], False),
+        (TWO_SOCKETS, {"numa_nodes": "0;0"}, 1, [{0}, {0}], True),
+        (Hardware((tuple(range(16)),), GIB, cpu_quota=4), {}, 1, [{14, 15}], False),
+    ],
+)
+def test_threads_go_to_whole_cores_evenly_over_nodes(hardware, options, gpus, shards, shared):
+    cores = plan_cores(Settings(model="any", **options), hardware, gpus)
+    assert ([*map(set, cores.shards)], cores.shared) == (shards, shared)
+
+
+def test_more_threads_than_cpus_are_cut_down_with_a_note():
+    cores = plan_cores(Settings(model="any", expert_threads=64), TWO_SOCKETS, 1)
+    assert sum(map(len, cores.shards)) == 16
+    assert "using 16" in cores.note
