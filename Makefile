@@ -6,6 +6,7 @@ TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL_HERE := PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation --editable
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
 .PHONY: serve test test-full lint
@@ -32,10 +33,10 @@ $(BIN)/python:
 .venv/installed: pyproject.toml CMakeLists.txt $(shell find kernels -type f) | $(BIN)/python
 	@echo "Installing into .venv and compiling the kernels; the first time takes a few minutes."
 	$(INSTALL) '$(TORCH)' scikit-build-core nanobind cmake ninja
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation --editable '.[dev$(CUDA)]'
+	$(INSTALL_HERE) '.[dev$(CUDA)]'
 	touch $@
 
 .venv/installed-peers: .venv/installed
 	@echo "Building llama.cpp, which the slow checks compare against."
-	CMAKE_BUILD_PARALLEL_LEVEL=$$(nproc) $(INSTALL) --editable '.[peers]'
+	CMAKE_BUILD_PARALLEL_LEVEL=$$(nproc) $(INSTALL_HERE) '.[peers]'
 	touch $@

@@ -38,9 +38,7 @@ class Settings(BaseModel):
         "what fits, and at least the context length.",
     )
     chunk_size: int = Field(512, ge=1, le=65536, description="The most tokens in one step.")
-    max_batch_size: int = Field(
-        16, ge=1, le=1024, description="The most requests that run at once; others queue."
-    )
+    max_batch_size: int = Field(16, ge=1, le=1024, description="The most requests that run at once; others queue.")
     micro_batches: int | None = Field(
         None,
         ge=1,

@@ -40,9 +40,7 @@ def create_app(engine: EngineClient, codec: Codec, model_name: str) -> FastAPI:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        failure = ApiError(
-            f"{error.detail}: {request.method} {request.scope['path']}", status=error.status_code
-        )
+        failure = ApiError(f"{error.detail}: {request.method} {request.scope['path']}", status=error.status_code)
         headers = error.headers
     else:
         failure, headers = ApiError.of(error), None

@@ -60,9 +60,7 @@ class _Generation(Response):
         self._deltas, self._reply = deltas, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tasks = [
-            asyncio.create_task(job) for job in (self._answer(scope, receive, send), _disconnect(receive))
-        ]
+        tasks = [asyncio.create_task(job) for job in (self._answer(scope, receive, send), _disconnect(receive))]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -111,11 +111,7 @@ class _Message(Fields):
     @classmethod
     def _refuse_tools(cls, value: Any) -> Any:
         if isinstance(value, dict):
-            if (
-                value.get("tool_calls")
-                or value.get("function_call")
-                or value.get("role") in ("tool", "function")
-            ):
+            if value.get("tool_calls") or value.get("function_call") or value.get("role") in ("tool", "function"):
                 raise ValueError("tool_calls and tool results are not supported")
             if value.get("role") == "assistant" and value.get("content") is None:
                 return value | {"content": ""}
@@ -155,9 +151,7 @@ class _Request(Fields):
             # Types are compared too: `logprobs: 0` asks for the chosen token's, though it equals False.
             if value is not None and not any(type(value) is type(ok) and value == ok for ok in harmless):
                 way_out = f" or set it to {json.dumps(harmless[0])}" if harmless else ""
-                raise ApiError(
-                    f"{name} is not supported; leave it out{way_out}", name, "unsupported_parameter"
-                )
+                raise ApiError(f"{name} is not supported; leave it out{way_out}", name, "unsupported_parameter")
         return body
 
     def query(self, prompt: Chat | str | list[int], default_max_tokens: int | None) -> Query:

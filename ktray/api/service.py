@@ -88,9 +88,7 @@ class Service:
             )
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < limits.vocab_size:
-                raise ApiError(
-                    f"token id {token} is outside the vocabulary, 0 to {limits.vocab_size - 1}", param
-                )
+                raise ApiError(f"token id {token} is outside the vocabulary, 0 to {limits.vocab_size - 1}", param)
         return tuple(prompt)
 
     async def _deltas(self, request: Request, text: TextStream) -> AsyncGenerator[Delta, None]:

@@ -45,9 +45,7 @@ class Codec:
         if self._vocabulary.tokenizer is None:
             return b"%d " % token
         pieces = self._vocabulary.pieces
-        return (
-            pieces[token] if token < len(pieces) else b""
-        )  # embeddings are often padded beyond the tokenizer
+        return pieces[token] if token < len(pieces) else b""  # embeddings are often padded beyond the tokenizer
 
     def _tokenizer(self, purpose: str) -> Tokenizer:
         if self._vocabulary.tokenizer is None:

@@ -51,9 +51,7 @@ def _tokenizer(path: Path) -> Tokenizer:
 
 
 def _pieces(tokenizer: Tokenizer) -> list[bytes]:
-    pieces = {
-        index: spelt_bytes(token) for token, index in tokenizer.get_vocab(with_added_tokens=False).items()
-    }
+    pieces = {index: spelt_bytes(token) for token, index in tokenizer.get_vocab(with_added_tokens=False).items()}
     for index, token in tokenizer.get_added_tokens_decoder().items():
         pieces[index] = b"" if token.special else token.content.encode()
     return [pieces.get(index, b"") for index in range(max(pieces, default=-1) + 1)]

@@ -63,9 +63,7 @@ def read_gguf_vocabulary(path: Path) -> Vocabulary:
 
 def _splitting(path: Path, keys: dict[str, Any]) -> Splitting:
     if keys["model"] != "gpt2":
-        raise ModelError(
-            f"{path} has a {keys['model']!r} tokenizer; ktray reads only 'gpt2' (byte-level BPE)"
-        )
+        raise ModelError(f"{path} has a {keys['model']!r} tokenizer; ktray reads only 'gpt2' (byte-level BPE)")
     name = keys.get("pre", "default")
     if name not in SPLITTINGS:
         raise ModelError(f"{path} needs the pre-tokenizer {name!r}; ktray has {', '.join(SPLITTINGS)}")

@@ -25,9 +25,7 @@ class ChatTemplate:
         try:
             self._render([], **self._arguments)  # with no conversation, this only compiles
         except TemplateSyntaxError as error:
-            raise ModelError(
-                f"the model's chat template is invalid at line {error.lineno}: {error}"
-            ) from None
+            raise ModelError(f"the model's chat template is invalid at line {error.lineno}: {error}") from None
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation, up to where the assistant's answer begins."""

@@ -13,6 +13,4 @@ class Vocabulary:
     pieces: Sequence[bytes] = ()  # by id, the UTF-8 that a token adds to an answer; empty for control tokens
     bos: int | None = None  # set only if prompts must begin with it
     chat_template: str | None = None
-    named_tokens: Mapping[str, str] = field(
-        default_factory=dict
-    )  # "eos_token" and the like, for the template
+    named_tokens: Mapping[str, str] = field(default_factory=dict)  # "eos_token" and the like, for the template

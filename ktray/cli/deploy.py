@@ -43,12 +43,10 @@ def deploy_and_follow(settings: Settings, host: str, port: int, shared_cluster: 
 def _deploy(settings: Settings, report: Reporter) -> None:
     try:
         serve.run(bind_application(settings, report), name=_APPLICATION)
-        http = _get_global_client().http_config  # on a shared cluster, Serve may have been listening already
-        report(
-            Ready(
-                f"http://[{http.host}]:{http.port}" if ":" in http.host else f"http://{http.host}:{http.port}"
-            )
-        )
+        client = _get_global_client()
+        assert client
+        http = client.http_config  # on a shared cluster, Serve may have been listening already
+        report(Ready(f"http://[{http.host}]:{http.port}" if ":" in http.host else f"http://{http.host}:{http.port}"))
     except Exception as error:  # a deployment that could say more has done so already
         report(StartFailure(f"the server did not start: {_last_line(error)}"))
 

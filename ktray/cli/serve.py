@@ -20,20 +20,14 @@ def serve(
     settings: Settings,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
-    address: Annotated[
-        str | None, typer.Option(help="Join this Ray cluster instead of starting one.")
-    ] = None,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", help="Show the logs of Ray and of every actor.")
-    ] = False,
+    address: Annotated[str | None, typer.Option(help="Join this Ray cluster instead of starting one.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show the logs of Ray and of every actor.")] = False,
 ) -> None:
     """Serve a model with the OpenAI API, until Ctrl-C."""
     scratch = fork_under_watchdog()
     status = 1
     try:
-        settings = (
-            _join(settings, address, verbose) if address else _embed(settings, host, port, scratch, verbose)
-        )
+        settings = _join(settings, address, verbose) if address else _embed(settings, host, port, scratch, verbose)
         interrupt_on_signals()  # Ray has put in a handler of its own
 
         from ktray.cli.deploy import deploy_and_follow
@@ -95,6 +89,4 @@ def _check_port(host: str, port: int) -> None:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown address"
-        raise KtrayError(
-            f"cannot listen on {host}:{port} ({reason}); choose another --host or --port"
-        ) from None
+        raise KtrayError(f"cannot listen on {host}:{port} ({reason}); choose another --host or --port") from None

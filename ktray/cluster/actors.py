@@ -81,9 +81,7 @@ class StageActor(MailboxHolder):
         from ktray.stage.stage import Stage  # the engine imports this module too, and needs no torch
 
         task = f"Loading stage {self._index}"
-        self._stage = Stage(
-            self._plan, self._index, self._mailboxes, lambda done: report(Progress(task, done))
-        )
+        self._stage = Stage(self._plan, self._index, self._mailboxes, lambda done: report(Progress(task, done)))
         for note in self._stage.device.notes:
             report(Note(note))
 
@@ -126,9 +124,7 @@ class StageActor(MailboxHolder):
         return max(0, gpu.free_bytes - torch.cuda.mem_get_info()[0]) if gpu else 0
 
     def _offer(self, peer: Any, name: str, layout: Layout) -> tuple[Mailbox, bool]:
-        return (
-            self.offer(peer, name, layout) if self._plan.settings.shared_memory else (Mailbox(layout), False)
-        )
+        return self.offer(peer, name, layout) if self._plan.settings.shared_memory else (Mailbox(layout), False)
 
 
 def _call_remote_shard(shard: Any, call: ExpertCall, alive: Callable[[], None]) -> ExpertAnswer:

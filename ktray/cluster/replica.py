@@ -47,9 +47,7 @@ class Replica:
 
     async def stats(self) -> EngineStats:
         self.engine.check()
-        one_per_gpu = {
-            plan.gpu: stage for plan, stage in zip(self.plan.stages, self._stages, strict=True) if plan.gpu
-        }
+        one_per_gpu = {plan.gpu: stage for plan, stage in zip(self.plan.stages, self._stages, strict=True) if plan.gpu}
         return self.engine.stats(sum(await self._call_all([*one_per_gpu.values()], "gpu_bytes")))
 
     async def _start(self) -> None:
@@ -59,8 +57,7 @@ class Replica:
         self._manager = self._spawn("the KV-cache manager", KVCacheManager, plan.pages)
         self._stages = [self._spawn(f"stage {i}", StageActor, plan, i) for i in range(len(plan.stages))]
         self._shards = [
-            self._spawn(f"expert shard {i}", ShardActor, plan, i, max_concurrency=2)
-            for i in range(len(plan.shards))
+            self._spawn(f"expert shard {i}", ShardActor, plan, i, max_concurrency=2) for i in range(len(plan.shards))
         ]
         await self._call_all(self._shards, "open")
         await self._call_all(self._stages, "connect_shards", self._shards)
@@ -68,9 +65,7 @@ class Replica:
         await self._call_all(self._shards, "serve")
         # One pair at a time, because the sender calls the receiver. The last link leads back to the first stage.
         for sender, receiver in zip(self._stages, self._stages[1:] + self._stages[:1], strict=True):
-            self._linked += await self._call_all(
-                [sender], "link_to", None if sender is receiver else receiver
-            )
+            self._linked += await self._call_all([sender], "link_to", None if sender is receiver else receiver)
         await self._call_all(self._stages, "pin")
         await self._call_all([*self.actors.values()], "__ray_ready__")
         self.engine = Engine(plan, self._run_step, self._order_pages)
@@ -78,7 +73,7 @@ class Replica:
 
     def _spawn(self, name: str, kind: type, *arguments: Any, **options: Any) -> Any:
         options = inside(self._group) | {"enable_task_events": False} | options
-        actor = ray.remote(kind).options(**options).remote(*arguments)
+        actor: Any = ray.remote(kind).options(**options).remote(*arguments)
         self.actors[name], self._names[actor] = actor, name
         return actor
 
@@ -92,9 +87,7 @@ class Replica:
             self._report(Progress("Loading experts", done / len(layers)))
 
     async def _call_all(self, actors: list[Any], method: str, *arguments: Any) -> list[Any]:
-        return await asyncio.gather(
-            *(answer_of(self._names[a], getattr(a, method).remote(*arguments)) for a in actors)
-        )
+        return await asyncio.gather(*(answer_of(self._names[a], getattr(a, method).remote(*arguments)) for a in actors))
 
     def _run_step(self, plan: StepPlan) -> Awaitable[StepResult]:
         """Every stage gets the plan at once. One that needs the previous stage's object is held back by Ray."""

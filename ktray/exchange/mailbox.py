@@ -12,6 +12,7 @@ import mmap
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,7 @@ class Mailbox:
 
         # Ray marks its views read-only, hence the way round through the address. Every array made from
         # `memory` keeps `buffer` alive.
-        memory = (ctypes.c_uint8 * layout.size).from_address(self.address)
+        memory: Any = (ctypes.c_uint8 * layout.size).from_address(self.address)
         vars(memory)["buffer"] = buffer
         self.arrays: dict[str, np.ndarray] = {}
         offset = _native.MAILBOX_HEADER_BYTES

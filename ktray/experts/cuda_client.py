@@ -32,8 +32,7 @@ class _Registered:
         self._mailbox = mailbox
         self._header = ctypes.c_void_p(address)
         self._x, self._ids, self._weights, self._out = (
-            ctypes.c_void_p(address + array.ctypes.data - mailbox.address)
-            for array in mailbox.arrays.values()
+            ctypes.c_void_p(address + array.ctypes.data - mailbox.address) for array in mailbox.arrays.values()
         )
         self._patience = ctypes.c_int64(int(mailbox.layout.patience * _CYCLES_PER_SECOND))
 
@@ -100,9 +99,7 @@ class CudaExpertClient:
         self._wait_for_gpu()
         self._unregister()
 
-    def _add_from_host(
-        self, residual: Tensor, layer: int, inputs: dict[str, Tensor], meanwhile: Meanwhile
-    ) -> None:
+    def _add_from_host(self, residual: Tensor, layer: int, inputs: dict[str, Tensor], meanwhile: Meanwhile) -> None:
         tokens = len(residual)
         for slots in self._tensors:
             for name, values in inputs.items():
@@ -132,9 +129,7 @@ class CudaExpertClient:
                 self._pinned.append(mailbox)
             return [_Registered(mailbox, _device_address(mailbox)) for mailbox in self._mailboxes]
         except CudaError as error:
-            self.refusal = (
-                f"{error}; activations will be copied through a pinned buffer, which is a little slower"
-            )
+            self.refusal = f"{error}; activations will be copied through a pinned buffer, which is a little slower"
             self._unregister()
             return []
 

@@ -43,9 +43,7 @@ class ExpertShard:
             if plan.count == 1:
                 read_in(experts)
             else:
-                held = copy_experts(
-                    [slice_expert(e, i, plan.index, plan.count) for i, e in enumerate(experts)]
-                )
+                held = copy_experts([slice_expert(e, i, plan.index, plan.count) for i, e in enumerate(experts)])
         gate, up, down = zip(*held, strict=True)
         self._kernel.add_layer(layer, gate, up, down)
 

@@ -88,9 +88,7 @@ class Mlp:
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         ops = self._ops
-        ops.linear_add(
-            ops.swiglu(ops.linear(x, self._gate_up)), self._down, residual, self._spec.residual_scale
-        )
+        ops.linear_add(ops.swiglu(ops.linear(x, self._gate_up)), self._down, residual, self._spec.residual_scale)
 
 
 class DenseBlock:

@@ -49,9 +49,7 @@ class Config:
         else:
             rope = metadata.get("rope_scaling") or metadata.get("rope_parameters")
             merged = metadata | (rope if isinstance(rope, dict) else {})
-            self._values = {
-                _SYNONYMS.get(name, name): value for name, value in merged.items() if value is not None
-            }
+            self._values = {_SYNONYMS.get(name, name): value for name, value in merged.items() if value is not None}
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self._values.get(name)

@@ -21,9 +21,7 @@ class Decoder:
         if self.is_last:
             head = model.head()
             self._norm = load_vector(ops, head["output_norm"]) * spec.logit_scale
-            self._output = (
-                self._embedding if self.is_first and spec.tied_embeddings else ops.load(head["output"])
-            )
+            self._output = self._embedding if self.is_first and spec.tied_embeddings else ops.load(head["output"])
         self._blocks = []
         for layer in layers:
             weights = model.layer(layer)
@@ -34,9 +32,7 @@ class Decoder:
 
     def forward(self, inputs: Tensor, attention: Attention, experts: ExpertClient) -> Tensor:
         """Tokens [T] on the first stage, else the residual stream [T, hidden], which is changed in place."""
-        residual = (
-            self._ops.embed(self._embedding, inputs, self._spec.embedding_scale) if self.is_first else inputs
-        )
+        residual = self._ops.embed(self._embedding, inputs, self._spec.embedding_scale) if self.is_first else inputs
         for layer, (attend, feed_forward) in zip(self._layers, self._blocks, strict=True):
             attend(residual, attention, layer - self._layers.start)
             feed_forward(residual, experts, layer)

@@ -31,9 +31,7 @@ class Model:
 
     def head(self) -> dict[str, Weight]:
         spec = self.spec
-        output = self._find(
-            "token_embd" if spec.tied_embeddings else "output", None, (spec.vocab_size, spec.hidden)
-        )
+        output = self._find("token_embd" if spec.tied_embeddings else "output", None, (spec.vocab_size, spec.hidden))
         return {"output_norm": self._find("output_norm", None, (spec.hidden,)), "output": output}
 
     def layer(self, layer: int) -> dict[str, Weight]:
@@ -53,9 +51,7 @@ class Model:
             fused = self._per_expert("ffn_gate_up_exps", layer, (2 * width, hidden))
             gate, up = [both[:width] for both in fused], [both[width:] for both in fused]
         else:
-            gate, up = (
-                self._per_expert(role, layer, (width, hidden)) for role in ("ffn_gate_exps", "ffn_up_exps")
-            )
+            gate, up = (self._per_expert(role, layer, (width, hidden)) for role in ("ffn_gate_exps", "ffn_up_exps"))
         return [Expert(*parts) for parts in zip(gate, up, down, strict=True)]
 
     def _attention_shapes(self, layer: int) -> Shapes:
@@ -111,11 +107,7 @@ class Model:
     def _name(self, role: str, layer: int | None) -> str:
         if self.checkpoint.is_gguf:
             return gguf_name(role, layer)
-        return (
-            MODEL_NAMES[role]
-            if layer is None
-            else f"model.layers.{layer}.{self._layer_names.get(role, role)}"
-        )
+        return MODEL_NAMES[role] if layer is None else f"model.layers.{layer}.{self._layer_names.get(role, role)}"
 
     def _has(self, role: str, layer: int) -> bool:
         return self._name(role, layer) in self.checkpoint.tensors
@@ -128,9 +120,7 @@ class Model:
         if weight is None:
             raise ModelError(f"{path} has no tensor {name}")
         if weight.shape != shape:
-            raise ModelError(
-                f"{path}: tensor {name} has shape {weight.shape}, but the model's settings imply {shape}"
-            )
+            raise ModelError(f"{path}: tensor {name} has shape {weight.shape}, but the model's settings imply {shape}")
         if len(shape) > 1 and shape[-1] % COLUMN_MULTIPLE:
             raise ModelError(
                 f"{path}: tensor {name} has {shape[-1]} columns; ktray needs a multiple of {COLUMN_MULTIPLE}"
@@ -159,6 +149,4 @@ def _check_counts(spec: ModelSpec, path: Path) -> None:
             f"from {routing.top_groups} of {routing.groups} equal groups"
         )
     if isinstance(spec.attention, GqaSpec) and spec.attention.heads % spec.attention.kv_heads:
-        raise ModelError(
-            f"{path}: {spec.attention.heads} query heads cannot share {spec.attention.kv_heads} KV heads"
-        )
+        raise ModelError(f"{path}: {spec.attention.heads} query heads cannot share {spec.attention.kv_heads} KV heads")

@@ -39,11 +39,7 @@ def plan_cores(settings: Settings, hardware: Hardware, gpu_stages: int) -> CoreP
 
     # Nodes take turns, and each gives whole cores first. Its lowest CPUs, where interrupts land, come last.
     ranked = [sorted(node, key=lambda cpu: (cpu in hardware.second_threads, -cpu)) for node in nodes]
-    turns = sorted((turn, node, cpu) for node, cpus in enumerate(ranked) for turn, cpu in enumerate(cpus))[
-        :threads
-    ]
-    shards = tuple(
-        filter(None, (tuple(cpu for _, n, cpu in turns if n == node) for node in range(len(nodes))))
-    )
+    turns = sorted((turn, node, cpu) for node, cpus in enumerate(ranked) for turn, cpu in enumerate(cpus))[:threads]
+    shards = tuple(filter(None, (tuple(cpu for _, n, cpu in turns if n == node) for node in range(len(nodes)))))
     overlap = len({cpu for _, _, cpu in turns}) < threads
     return CorePlan(shards, shared=not gpu_stages or overlap or threads >= usable, note=note)

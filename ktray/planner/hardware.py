@@ -57,17 +57,13 @@ def probe_gpus() -> tuple[Gpu, ...]:
         return ()
     command = [tool, "--query-gpu=index,uuid,memory.free,name", "--format=csv,noheader,nounits"]
     try:
-        lines = subprocess.run(
-            command, capture_output=True, text=True, check=True, timeout=60
-        ).stdout.splitlines()
+        lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
         rows = [line.split(", ", 3) for line in lines]
         gpus = {index: Gpu(uuid, name, int(free) << 20) for index, uuid, free, name in rows}
     except (subprocess.SubprocessError, OSError, ValueError):  # the tool is there, but no working driver
         return ()
     names = [*gpus] if visible is None else [name.strip() for name in visible.split(",") if name.strip()]
-    return tuple(
-        gpu for name in names for index, gpu in gpus.items() if name == index or gpu.uuid.startswith(name)
-    )
+    return tuple(gpu for name in names for index, gpu in gpus.items() if name == index or gpu.uuid.startswith(name))
 
 
 def _memory_limit(cgroup: Path) -> int:

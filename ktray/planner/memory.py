@@ -26,9 +26,7 @@ class WeightSizes:
         return cls(
             embedding=model.embedding().data.size,
             head=sum(weight.data.size for weight in model.head().values()),
-            layers=tuple(
-                sum(w.data.size for w in model.layer(layer).values()) for layer in range(spec.layers)
-            ),
+            layers=tuple(sum(w.data.size for w in model.layer(layer).values()) for layer in range(spec.layers)),
             experts=sum(expert.size for layer in spec.moe_layers() for expert in model.experts(layer)),
         )
 
@@ -53,17 +51,22 @@ class Budget:
 
 
 def budgets(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -> list[Budget]:
-    host = Budget("the host", hardware.memory_bytes, _PROCESSES + plan.object_store_bytes + sizes.experts)
+    experts = sizes.experts + _expert_scratch_bytes(plan)
+    host = Budget("the host", hardware.memory_bytes, _PROCESSES + plan.object_store_bytes + experts)
     gpus = {gpu: Budget(f"GPU {i}", gpu.free_bytes) for i, gpu in enumerate(hardware.gpus)}
     for index, stage in enumerate(plan.stages):
         budget = gpus[stage.gpu] if stage.gpu else host
         budget.fixed += sizes.for_layers(stage.layers) + _activation_bytes(plan, stage.gpu is not None)
         budget.per_token += len(stage.layers) * plan.model.attention.cache_bytes_per_token
         if stage.gpu:
-            budget.fixed += _CUDA_CONTEXT + gpu_workspace_bytes(
-                plan.model.attention, plan.attention_limits(index)
-            )
+            budget.fixed += _CUDA_CONTEXT + gpu_workspace_bytes(plan.model.attention, plan.attention_limits(index))
     return [*gpus.values(), host]
+
+
+def _expert_scratch_bytes(plan: DeploymentPlan) -> int:
+    """Inputs on every shard and inner activations across them, each as float32 and in both int8 encodings."""
+    spec = plan.model
+    return 7 * plan.max_tokens * (len(plan.shards) * spec.hidden + spec.routing.top_k * spec.expert_width)
 
 
 def _activation_bytes(plan: DeploymentPlan, on_gpu: bool) -> int:
@@ -71,9 +74,7 @@ def _activation_bytes(plan: DeploymentPlan, on_gpu: bool) -> int:
     spec, attention = plan.model, plan.model.attention
     if isinstance(attention, MlaSpec):
         assert spec.latent_heads
-        per_head = (
-            2 * attention.rank + attention.rope_dim + spec.latent_heads.key_dim + spec.latent_heads.value_dim
-        )
+        per_head = 2 * attention.rank + attention.rope_dim + spec.latent_heads.key_dim + spec.latent_heads.value_dim
         attending = attention.heads * per_head
     else:
         attending = (3 * attention.heads + 2 * attention.kv_heads) * attention.head_dim

@@ -72,9 +72,7 @@ class DeploymentPlan:
         return 2 * (mailboxes + self.steps_in_flight * (links + activations)) + (128 << 20)
 
     def summary(self) -> str:
-        devices = ", ".join(
-            dict.fromkeys(stage.gpu.name if stage.gpu else "the CPU" for stage in self.stages)
-        )
+        devices = ", ".join(dict.fromkeys(stage.gpu.name if stage.gpu else "the CPU" for stage in self.stages))
         threads = sum(len(shard.cpus) for shard in self.shards)
         return (
             f"{_counted(len(self.stages), 'stage')} on {devices}; {_counted(len(self.shards), 'expert shard')} with "

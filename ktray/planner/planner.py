@@ -23,9 +23,7 @@ def make_plan(settings: Settings, model: Model, hardware: Hardware) -> Deploymen
     sizes = WeightSizes.of(model)
     context, kv_tokens = settings.context_length, settings.kv_tokens
     if context and context > model.spec.context_length:
-        raise PlanError(
-            f"--context-length {context} is beyond the model's limit of {model.spec.context_length}"
-        )
+        raise PlanError(f"--context-length {context} is beyond the model's limit of {model.spec.context_length}")
     if context and kv_tokens and context > pages_for(kv_tokens) * PAGE_SIZE:
         raise PlanError(
             f"--context-length {context} does not fit a pool of --kv-tokens {kv_tokens}; "

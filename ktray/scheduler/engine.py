@@ -33,9 +33,7 @@ class Engine:
         """`run_step` must have queued the step on every stage by the time that it returns."""
         self._plan, self._run_step, self._order_pages = plan, run_step, order_pages
         self._scheduler = Scheduler(plan.pages, plan.max_tokens, plan.max_sequences)
-        self._advisor = MicroBatchAdvisor(
-            plan.model.routing, len(plan.model.moe_layers()), plan.distinct_gpus
-        )
+        self._advisor = MicroBatchAdvisor(plan.model.routing, len(plan.model.moe_layers()), plan.distinct_gpus)
         self._steps: deque[tuple[StepPlan, asyncio.Future[StepResult]]] = deque()
         self._listeners: dict[Sequence, asyncio.Event] = {}
         self._failure: str | None = None
@@ -156,8 +154,6 @@ class Engine:
         """The HTTP layer has checked this, but a stage would read outside its tensors if any caller had not."""
         prompt, room = request.prompt, self._plan.context_length - len(request.prompt)
         if not prompt or not 1 <= request.max_tokens <= room:
-            raise ValueError(
-                f"a prompt of {len(prompt)} tokens and {request.max_tokens} more do not fit the context"
-            )
+            raise ValueError(f"a prompt of {len(prompt)} tokens and {request.max_tokens} more do not fit the context")
         if not 0 <= min(prompt) <= max(prompt) < self._plan.model.vocab_size:
             raise ValueError(f"token ids must be below {self._plan.model.vocab_size}")

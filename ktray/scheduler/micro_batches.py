@@ -19,9 +19,7 @@ class MicroBatchAdvisor:
     def observe(self, cost: StepCost) -> None:
         """Takes the cost of a decode step."""
         self._gpu_seconds += _SMOOTHING * (cost.seconds - cost.expert_seconds - self._gpu_seconds)
-        self._read_seconds += _SMOOTHING * (
-            cost.expert_seconds / max(1, cost.experts_read) - self._read_seconds
-        )
+        self._read_seconds += _SMOOTHING * (cost.expert_seconds / max(1, cost.experts_read) - self._read_seconds)
 
     def parts(self, sequences: int) -> int:
         best = 1

@@ -79,9 +79,7 @@ class Scheduler:
         budget, sampled = self._max_tokens, 0
         for sequence in chosen:
             if budget:
-                chunk = sequence.take_chunk(
-                    min(sequence.runnable, budget), TokenSource(self._next_step, sampled)
-                )
+                chunk = sequence.take_chunk(min(sequence.runnable, budget), TokenSource(self._next_step, sampled))
                 chunks.append(chunk)
                 budget -= chunk.size
                 sampled += chunk.sampling is not None

@@ -36,9 +36,7 @@ class Device:
     notes: tuple[str, ...] = ()  # for the user
 
 
-def open_device(
-    plan: DeploymentPlan, stage: int, mailboxes: list[Mailbox], types: Iterable[QuantType]
-) -> Device:
+def open_device(plan: DeploymentPlan, stage: int, mailboxes: list[Mailbox], types: Iterable[QuantType]) -> Device:
     """Builds or loads every kernel, so that a broken installation shows before any weight is read."""
     spec, limits = plan.model.attention, plan.attention_limits(stage)
     if plan.stages[stage].gpu is None:

@@ -80,9 +80,7 @@ class Stage:
     def _compute(self, chunks: Sequence[Chunk], inputs: np.ndarray) -> np.ndarray:
         """Sampled tokens on the last stage, else the residual stream."""
         ends = itertools.accumulate(chunk.size for chunk in chunks)
-        output = self.runner.run(
-            chunks, inputs, [end - 1 for end, c in zip(ends, chunks, strict=True) if c.sampling]
-        )
+        output = self.runner.run(chunks, inputs, [end - 1 for end, c in zip(ends, chunks, strict=True) if c.sampling])
         if not self._decoder.is_last:
             return output.to("cpu", copy=True).numpy()
         sampling = [chunk.sampling for chunk in chunks if chunk.sampling]

@@ -32,9 +32,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         file = MappedFile(path)
         gguf = read_gguf(file)
         if gguf.metadata.get("split.count", 1) > 1:
-            raise ModelError(
-                f"{path} is one part of a split GGUF; join the parts with `llama-gguf-split --merge`"
-            )
+            raise ModelError(f"{path} is one part of a split GGUF; join the parts with `llama-gguf-split --merge`")
         return Checkpoint(path, True, gguf.metadata, gguf.tensors, (file,))
     config = _read_json(path / "config.json")
     files = tuple(MappedFile(shard) for shard in safetensors_shards(path))

@@ -24,9 +24,7 @@ def locate_model(model: str, weights: bool = True) -> Path:
         return _from_hub(model, weights)
     path = Path(model).expanduser().absolute()
     if not path.exists():
-        raise ModelError(
-            f"{model} does not exist; give a GGUF file, a safetensors folder or a hub id (org/name)"
-        )
+        raise ModelError(f"{model} does not exist; give a GGUF file, a safetensors folder or a hub id (org/name)")
     if path.is_dir() and not any(path.glob("*.safetensors")):
         ggufs = sorted(path.glob("*.gguf"))
         if len(ggufs) == 1:
@@ -51,9 +49,7 @@ def _from_hub(repository: str, weights: bool) -> Path:
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise ModelError(f"{repository} is not a local path, and cannot be downloaded: {reason}") from None
     if weights and not _is_complete(folder):
-        raise ModelError(
-            f"{repository} has no safetensors weights; for a GGUF, download it and give its path"
-        )
+        raise ModelError(f"{repository} has no safetensors weights; for a GGUF, download it and give its path")
     return folder
 
 

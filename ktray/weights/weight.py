@@ -21,9 +21,7 @@ class Weight:
     @classmethod
     def from_floats(cls, values: np.ndarray, type: QuantType = F32) -> "Weight":
         """`type` is F32 or F16."""
-        return cls(
-            type, np.ascontiguousarray(values, {F32: np.float32, F16: np.float16}[type]).view(np.uint8)
-        )
+        return cls(type, np.ascontiguousarray(values, {F32: np.float32, F16: np.float16}[type]).view(np.uint8))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,6 +46,4 @@ class Weight:
 
     def to_floats(self) -> np.ndarray:
         """A float32 copy. Meant for small tensors."""
-        return np.array(
-            gguf.dequantize(np.ascontiguousarray(self.data), gguf.GGMLQuantizationType(self.type.id))
-        )
+        return np.array(gguf.dequantize(np.ascontiguousarray(self.data), gguf.GGMLQuantizationType(self.type.id)))

@@ -33,9 +33,7 @@ def test_a_chat_is_answered_with_the_stop_token_counted_but_not_shown(server):
         "stop",
     )
     assert answer.usage.to_dict() == {"prompt_tokens": 20, "completion_tokens": 5, "total_tokens": 25}
-    assert server.engine.request == Request(
-        HELLO_TOKENS, CONTEXT - 20, Sampling(1.0, seed=5), frozenset({EOS})
-    )
+    assert server.engine.request == Request(HELLO_TOKENS, CONTEXT - 20, Sampling(1.0, seed=5), frozenset({EOS}))
 
 
 def test_the_client_assembles_a_streamed_chat(server):
@@ -144,9 +142,7 @@ def test_ignore_eos_leaves_no_stop_token(server):
 
 
 def test_null_unknown_and_harmless_fields_change_nothing(server):
-    nulls = dict.fromkeys(
-        ["temperature", "top_p", "top_k", "stop", "max_tokens", "stream", "stream_options", "n"]
-    )
+    nulls = dict.fromkeys(["temperature", "top_p", "top_k", "stop", "max_tokens", "stream", "stream_options", "n"])
     harmless = {"tools": [], "logprobs": False, "presence_penalty": 0.0, "response_format": {"type": "text"}}
     assert sent(server, seed=1, colour="red", **nulls, **harmless) == sent(server, seed=1)
 

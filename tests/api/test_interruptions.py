@@ -27,9 +27,7 @@ def test_a_disconnect_cancels_the_request_even_while_the_engine_is_silent(server
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stop_string_cancels_the_request_before_the_answer_is_sent(server, stream):
     server.engine.script = [WORD, HANG]
-    with closing(
-        server.send("POST", "/v1/completions", {"prompt": "a", "stop": " ", "stream": stream})
-    ) as http:
+    with closing(server.send("POST", "/v1/completions", {"prompt": "a", "stop": " ", "stream": stream})) as http:
         assert http.getresponse().status == 200
         assert server.engine.closed.is_set()
 

@@ -108,9 +108,7 @@ def test_a_proxy_is_not_used_for_loopback(server, monkeypatch):
 
 def test_a_model_is_served_with_the_options_that_bench_does_not_know(server, monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        command, "spawned_server", lambda *call: calls.append(call) or nullcontext(server.url)
-    )
+    monkeypatch.setattr(command, "spawned_server", lambda *call: calls.append(call) or nullcontext(server.url))
 
     bench("org/model", "--stages", "2", "--prefill", "8", "--concurrency", "")
 

@@ -9,9 +9,7 @@ from ktray.errors import KtrayError
 def stream(start, steps, step_seconds=0.02, per_chunk=1):
     """A first token at `start`, then one per step."""
     later = range(per_chunk, steps + 1, per_chunk)
-    return [Chunk(start, [0])] + [
-        Chunk(start + i * step_seconds, [*range(i - per_chunk + 1, i + 1)]) for i in later
-    ]
+    return [Chunk(start, [0])] + [Chunk(start + i * step_seconds, [*range(i - per_chunk + 1, i + 1)]) for i in later]
 
 
 def counters(steps, batch, preemptions=0):

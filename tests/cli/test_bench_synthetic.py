@@ -78,9 +78,7 @@ def test_types_are_those_of_q4_k_m(path, narrow):
     favoured = [*range(6), *range(8, 42, 3), *range(42, 48)]
     six_bits = {"output"} | {f"blk.{i}.{name}" for i in favoured for name in ("attn_v", "ffn_down_exps")}
     exact = {name for name in types if name.endswith(("norm", "ffn_gate_inp"))}
-    assert types == dict.fromkeys(types, "Q4_K") | dict.fromkeys(six_bits, "Q6_K") | dict.fromkeys(
-        exact, "F32"
-    )
+    assert types == dict.fromkeys(types, "Q4_K") | dict.fromkeys(six_bits, "Q6_K") | dict.fromkeys(exact, "F32")
 
 
 def test_every_tensor_lands_where_the_header_says(path, narrow):

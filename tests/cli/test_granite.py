@@ -25,12 +25,8 @@ def test_chat_gives_a_sensible_answer_streamed_or_not(server):
     answer = server.client.chat.completions.create(**ask)
     assert "Paris" in answer.choices[0].message.content
     assert answer.choices[0].finish_reason == "stop"
-    *chunks, last = server.client.chat.completions.create(
-        **ask, stream=True, stream_options={"include_usage": True}
-    )
-    assert (
-        "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer.choices[0].message.content
-    )
+    *chunks, last = server.client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer.choices[0].message.content
     assert last.usage == answer.usage
 
 
@@ -41,9 +37,7 @@ def test_a_completion_ends_at_its_stop_string(server):
 
 def test_a_seed_repeats_and_another_differs(server):
     def story(seed):
-        answer = server.client.completions.create(
-            model=GRANITE, prompt="Once", top_p=0.95, seed=seed, max_tokens=12
-        )
+        answer = server.client.completions.create(model=GRANITE, prompt="Once", top_p=0.95, seed=seed, max_tokens=12)
         return answer.choices[0].text
 
     assert story(1) == story(1) != story(2)
@@ -59,10 +53,7 @@ def test_a_prompt_that_is_too_long_is_refused_with_both_lengths(server):
         server.client.completions.create(model=GRANITE, prompt=[5] * 5000)
     assert refusal.value.code == "context_length_exceeded"
     assert "5000" in refusal.value.message
-    assert (
-        server.client.completions.create(model=GRANITE, prompt="Hi", max_tokens=1).usage.completion_tokens
-        == 1
-    )
+    assert server.client.completions.create(model=GRANITE, prompt="Hi", max_tokens=1).usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize("stream", [True, False])

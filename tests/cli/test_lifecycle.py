@@ -49,9 +49,7 @@ def press_ctrl_c(process):
 def test_stopping_leaves_no_process_no_shared_memory_and_no_file(path, stop, status):
     with Server(path, "--device", "cpu") as server:
         processes = server.wait_until_ready().processes()
-        shared = {
-            m.path for process in processes for m in process.memory_maps() if m.path.startswith("/dev/shm/")
-        }
+        shared = {m.path for process in processes for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
         stop(server.process)
         assert server.process.wait(120) == status
         if status:

@@ -42,9 +42,7 @@ def test_a_shard_pins_its_threads_and_leaves_the_caller_alone(path):
 
 def test_a_bad_call_fails_its_mailbox_and_no_other(path):
     with Pipeline(path) as pipeline:
-        call = ExpertCall(
-            0, np.zeros((1, 256), np.float32), np.full((1, 4), 99, np.int32), np.ones((1, 4), np.float32)
-        )
+        call = ExpertCall(0, np.zeros((1, 256), np.float32), np.full((1, 4), 99, np.int32), np.ones((1, 4), np.float32))
         with pytest.raises(MailboxFailure, match="expert shard 0 failed"):
             pipeline.shards[0].call(call)
         assert np.isfinite(pipeline.logits([[1, 2]])[0]).all()

@@ -10,9 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 # Logits have a deviation of 2.6. llama.cpp may round activations to suit the weights: to 16 bits, or to 8.
-@pytest.mark.parametrize(
-    ("form", "tolerance"), [("gguf-f32", 2e-4), ("gguf-f16", 0.02), ("gguf-quant", 0.25)]
-)
+@pytest.mark.parametrize(("form", "tolerance"), [("gguf-f32", 2e-4), ("gguf-f16", 0.02), ("gguf-quant", 0.25)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_agrees_with_transformers(family, form, tolerance):
     model = tiny_model(family, form)

@@ -28,9 +28,7 @@ def test_a_stop_token_ends_the_request_and_the_overshoot_is_dropped(pipeline):
     stop = tokens[5]
 
     async def scenario(engine):
-        return [
-            output async for output in engine.generate(Request(PROMPT, 20, stop_tokens=frozenset([stop])))
-        ]
+        return [output async for output in engine.generate(Request(PROMPT, 20, stop_tokens=frozenset([stop])))]
 
     outputs = pipeline.run(scenario)
     assert [token for output in outputs for token in output.tokens] == tokens[: tokens.index(stop) + 1]
@@ -41,9 +39,7 @@ def test_cancelling_frees_a_decoding_a_prefilling_and_a_queued_request(pipeline)
     async def scenario(engine):
         decoding = engine.generate(Request(PROMPT, 1000))
         await anext(decoding)
-        prefilling, queued = (
-            asyncio.create_task(generate_all(engine, [Request((1,) * 900, 100)])) for _ in range(2)
-        )
+        prefilling, queued = (asyncio.create_task(generate_all(engine, [Request((1,) * 900, 100)])) for _ in range(2))
         await decoding.aclose()
         while engine.stats(0).free_pages > 10:
             await asyncio.sleep(0)
@@ -55,9 +51,7 @@ def test_cancelling_frees_a_decoding_a_prefilling_and_a_queued_request(pipeline)
     assert pipeline.run(scenario).decode_tokens < 100
 
 
-@pytest.mark.parametrize(
-    "request_", [Request((), 1), Request(PROMPT, 0), Request(PROMPT, 1022), Request((499,), 1)]
-)
+@pytest.mark.parametrize("request_", [Request((), 1), Request(PROMPT, 0), Request(PROMPT, 1022), Request((499,), 1)])
 def test_a_request_that_does_not_fit_never_reaches_a_stage(pipeline, request_):
     with pytest.raises(ValueError, match=r"context|token ids"):
         pipeline.generate([request_])

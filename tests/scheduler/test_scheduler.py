@@ -85,9 +85,7 @@ def test_any_interleaving_finishes_every_request_rightly_and_frees_every_page(se
         stops = frozenset(rng.sample(range(50), rng.choice([0, 2])))
         room = pages * PAGE_SIZE - length
         sequences.append(
-            machine.scheduler.add(
-                Request(prompt, rng.choice([room, rng.randint(1, room)]), stop_tokens=stops)
-            )
+            machine.scheduler.add(Request(prompt, rng.choice([room, rng.randint(1, room)]), stop_tokens=stops))
         )
 
     def cancel():

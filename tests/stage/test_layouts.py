@@ -62,9 +62,7 @@ def test_a_refused_registration_falls_back_to_copying(model):
         assert not driver.cuMemHostRegister(taken[0].address, taken[0].layout.size, 0)[0]
 
     expected = logits_with(model, "cuda", shards=2)
-    with Pipeline(
-        model.path, "cuda", shards=2, chunk_size=16, before_stages=make_the_driver_refuse
-    ) as pipeline:
+    with Pipeline(model.path, "cuda", shards=2, chunk_size=16, before_stages=make_the_driver_refuse) as pipeline:
         (logits,) = pipeline.logits([tokens], prefill=25)
         assert "pinned buffer" in pipeline.stages[0].device.notes[0]
     driver.cuMemHostUnregister(taken[0].address)
@@ -108,9 +106,7 @@ def test_a_preempted_request_goes_on_as_it_would_have(model, device, stages):
 
 
 def test_seeded_sampling_survives_batching_and_preemption(model):
-    requests = [
-        Request(tuple(random_tokens(model, 12)), 40, Sampling(1.5, 50, 0.95, seed)) for seed in range(4)
-    ]
+    requests = [Request(tuple(random_tokens(model, 12)), 40, Sampling(1.5, 50, 0.95, seed)) for seed in range(4)]
     with Pipeline(model.path, kv_tokens=96, chunk_size=32) as pipeline:
         crowded = pipeline.generate(requests)
         assert pipeline.engine.stats(0).preemptions > 0

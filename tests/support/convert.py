@@ -99,9 +99,7 @@ def parse_config(config):
 
 
 def expert_count(config):
-    return next(
-        config[key] for key in ("num_local_experts", "num_experts", "n_routed_experts") if key in config
-    )
+    return next(config[key] for key in ("num_local_experts", "num_experts", "n_routed_experts") if key in config)
 
 
 @dataclass(frozen=True)
@@ -156,9 +154,7 @@ def _layer_slots(config, arrays):
             slots[f"attn_{letter}"] = _Slot([paired], matrix.shape)
     if _splits_kv_b(config):
         del slots["attn_kv_b"]
-        heads = arrays["self_attn.kv_b_proj"].reshape(
-            config["num_attention_heads"], -1, config["kv_lora_rank"]
-        )
+        heads = arrays["self_attn.kv_b_proj"].reshape(config["num_attention_heads"], -1, config["kv_lora_rank"])
         keys, values = np.split(heads, [config["qk_nope_head_dim"]], axis=1)
         slots["attn_k_b"], slots["attn_v_b"] = _Slot.of(keys.swapaxes(1, 2)), _Slot.of(values)
     return slots

@@ -24,9 +24,7 @@ def main():
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
     libc = ctypes.CDLL(None, use_errno=True)
     assert libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-    assert (
-        libc.prctl(PR_SET_SECCOMP, MODE_FILTER, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
-    )
+    assert libc.prctl(PR_SET_SECCOMP, MODE_FILTER, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
     assert (libc.syscall(DENIED[0], 0, 0, 0, 0, 0, 0), ctypes.get_errno()) == (-1, errno.EPERM)
     os.execv(sys.argv[1], sys.argv[1:])
 

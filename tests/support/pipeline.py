@@ -42,9 +42,7 @@ class Pipeline:
                 shard.add_layer(layer, model.experts(layer))
             shard.serve(mailboxes if settings.shared_memory else [])
             if not settings.shared_memory:
-                self._relays += [
-                    Relay(box, lambda call, _, shard=shard: shard.call(call)) for box in mailboxes
-                ]
+                self._relays += [Relay(box, lambda call, _, shard=shard: shard.call(call)) for box in mailboxes]
         if before_stages:
             before_stages(self.mailboxes)
         with mock.patch.dict(os.environ, KTRAY_HOPPER="0" if device == "cuda-fa2" else "1"):
@@ -72,9 +70,7 @@ class Pipeline:
             chunks, budget = {}, self.plan.max_tokens
             for i, tokens in enumerate(sequences):
                 start = len(results[i])
-                size = min(
-                    max(1, (len(tokens) if prefill is None else prefill) - start), len(tokens) - start, budget
-                )
+                size = min(max(1, (len(tokens) if prefill is None else prefill) - start), len(tokens) - start, budget)
                 if size:
                     end, budget = start + size, budget - size
                     chunks[i] = Chunk(tuple(tokens[start:end]), start, pages[i][: pages_for(end)], None)
@@ -83,9 +79,7 @@ class Pipeline:
             values = np.concatenate([chunk.tokens for chunk in chunks.values()])
             for stage in self.stages:
                 values = (
-                    stage.runner.run([*chunks.values()], values, [*range(len(values))])
-                    .to("cpu", copy=True)
-                    .numpy()
+                    stage.runner.run([*chunks.values()], values, [*range(len(values))]).to("cpu", copy=True).numpy()
                 )
             rows = iter(values)
             for i, chunk in chunks.items():
@@ -103,9 +97,7 @@ class Pipeline:
 
         async def main(worker):
             call = functools.partial(asyncio.get_running_loop().run_in_executor, worker)
-            self.engine = Engine(
-                self.plan, lambda plan: call(step, plan.encode()), functools.partial(call, pool.fill)
-            )
+            self.engine = Engine(self.plan, lambda plan: call(step, plan.encode()), functools.partial(call, pool.fill))
             return await scenario(self.engine)
 
         with ThreadPoolExecutor(1) as worker:

@@ -93,9 +93,7 @@ class Server:
         return get_json(f"{self.url}/stats")[1]
 
     def wait_until_idle(self):
-        wait_until(
-            lambda: (s := self.stats())["free_pages"] == s["total_pages"] and not s["running"] + s["waiting"]
-        )
+        wait_until(lambda: (s := self.stats())["free_pages"] == s["total_pages"] and not s["running"] + s["waiting"])
 
     def processes(self, title=""):
         """Those whose command line contains `title`. Ray puts an actor's class there."""

@@ -218,10 +218,7 @@ def _write_folder(folder, family, config, tensors):
     files = dict.fromkeys(stored, "model.safetensors")
     if family == _SHARDED:
         # Cut by count, so that a layer's experts straddle two files.
-        files = {
-            name: f"model-0000{1 + 4 * i // len(stored)}-of-00004.safetensors"
-            for i, name in enumerate(stored)
-        }
+        files = {name: f"model-0000{1 + 4 * i // len(stored)}-of-00004.safetensors" for i, name in enumerate(stored)}
         index = {"metadata": {"total_size": sum(t.nbytes for t in stored.values())}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     for file in set(files.values()):
@@ -294,9 +291,7 @@ def _random_checkpoint(config, rng):
     if config["tie_word_embeddings"]:
         # Without mixed signs, the likeliest next token would always be the present one.
         signs = rng.permutation(np.resize([1, -1], _HIDDEN))
-        tensors["model.norm.weight"] = (
-            _norm(rng, _HIDDEN, logit_gain * embedding_scale / _HIDDEN**0.5) * signs
-        )
+        tensors["model.norm.weight"] = _norm(rng, _HIDDEN, logit_gain * embedding_scale / _HIDDEN**0.5) * signs
     else:
         tensors["model.norm.weight"] = _norm(rng, _HIDDEN)
         tensors["lm_head.weight"] = _matrix(rng, config["vocab_size"], _HIDDEN, logit_gain)
@@ -305,9 +300,7 @@ def _random_checkpoint(config, rng):
         return routing.avoiding(_matrix(rng, _HIDDEN, columns, gain / config.get("residual_multiplier", 1)))
 
     for layer in range(config["num_hidden_layers"]):
-        attention = (_latent_attention if "kv_lora_rank" in config else _grouped_attention)(
-            config, rng, output
-        )
+        attention = (_latent_attention if "kv_lora_rank" in config else _grouped_attention)(config, rng, output)
         arrays = {"input_layernorm": _norm(rng, _HIDDEN)}
         arrays |= {f"self_attn.{name}": values for name, values in attention.items()}
         arrays["post_attention_layernorm"] = norm = _norm(rng, _HIDDEN)

@@ -45,9 +45,7 @@ def bench(
         raise KtrayError("--layers and --write-only need --synthetic")
     if synthetic is not None:
         if is_url or not target.endswith(".gguf"):
-            raise KtrayError(
-                f"--synthetic writes a file, so the target must be a new .gguf path, not {target}"
-            )
+            raise KtrayError(f"--synthetic writes a file, so the target must be a new .gguf path, not {target}")
         _write(Path(target), synthetic, layers)
     if write_only:
         return

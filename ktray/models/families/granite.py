@@ -10,9 +10,7 @@ def describe(config: Config) -> ModelSpec:
     return ModelSpec(
         **common_fields(config),
         # A GGUF stores the rows of Q and K permuted, so that RoPE's pairs are neighbours.
-        attention=read_gqa(
-            config, interleaved=config.is_gguf, scale=config.number("attention_multiplier", 1.0)
-        ),
+        attention=read_gqa(config, interleaved=config.is_gguf, scale=config.number("attention_multiplier", 1.0)),
         routing=Routing(config.count("num_experts"), config.count("num_experts_per_tok")),
         expert_width=config.count("intermediate_size"),
         shared_width=config.count("shared_intermediate_size", 0),
