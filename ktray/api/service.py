@@ -45,12 +45,10 @@ class Service:
     def __init__(self, engine: EngineClient, codec: Codec, model_name: str) -> None:
         self.model_name = model_name
         self._engine, self._codec = engine, codec
-        self._limits: EngineLimits | None = None
 
     async def limits(self) -> EngineLimits:
-        if self._limits is None:
-            self._limits = await self._engine.limits()
-        return self._limits
+        """Asked for each request, since a restarted engine plans afresh, and one that is loading must be noticed."""
+        return await self._engine.limits()
 
     def prepare(self, query: Query, limits: EngineLimits) -> AsyncGenerator[Delta, None]:
         """Tokenises and checks, which can take seconds: call it in a thread. Iterating starts the engine."""

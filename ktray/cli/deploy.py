@@ -30,23 +30,28 @@ def deploy_and_follow(settings: Settings, host: str, port: int, shared_cluster: 
         serve.start(http_options={"host": host, "port": port})
     except (RayError, RuntimeError) as error:
         raise KtrayError(f"Ray Serve did not start on {host}:{port}: {_last_line(error)}") from None
+    client = _get_global_client()
+    assert client
+    if (listening := (client.http_config.host, client.http_config.port)) != (host, port):
+        raise KtrayError(
+            f"Serve already listens on {listening[0]}:{listening[1]} in this cluster; "
+            "give that --host and --port, or run `serve shutdown`"
+        )
     if _APPLICATION in serve.status().applications:
         raise KtrayError(f"the cluster already has a Serve application named {_APPLICATION}")
     try:
-        threading.Thread(target=_deploy, args=(settings, Reporter(queue)), daemon=True).start()
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        threading.Thread(target=_deploy, args=(settings, url, Reporter(queue)), daemon=True).start()
         _follow(_events(queue), settings.served_name)
     finally:
         if shared_cluster:
             serve.delete(_APPLICATION)
 
 
-def _deploy(settings: Settings, report: Reporter) -> None:
+def _deploy(settings: Settings, url: str, report: Reporter) -> None:
     try:
         serve.run(bind_application(settings, report), name=_APPLICATION)
-        client = _get_global_client()
-        assert client
-        http = client.http_config  # on a shared cluster, Serve may have been listening already
-        report(Ready(f"http://[{http.host}]:{http.port}" if ":" in http.host else f"http://{http.host}:{http.port}"))
+        report(Ready(url))
     except Exception as error:  # a deployment that could say more has done so already
         report(StartFailure(f"the server did not start: {_last_line(error)}"))
 
@@ -68,10 +73,13 @@ def _follow(events: Iterator[Event], name: str) -> None:
                 case Progress(task, fraction):
                     if task not in tasks:
                         tasks[task] = bars.add_task(task, total=1)
-                    bars.update(tasks[task], completed=fraction, refresh=True)
+                    shown = bars.tasks[tasks[task]].completed  # events may overtake each other
+                    bars.update(tasks[task], completed=max(shown, fraction), refresh=True)
                 case Note(text):
                     console.print(text)
                 case Ready(url):
+                    for number in tasks.values():
+                        bars.update(number, completed=1)
                     bars.stop()
                     print(f"Serving {name} at {url}/v1", flush=True)
                 case StartFailure(cause):

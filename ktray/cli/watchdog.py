@@ -6,6 +6,7 @@ and whichever half is left when the other ends kills them all and removes the sc
 
 import contextlib
 import ctypes
+import itertools
 import os
 import shutil
 import signal
@@ -18,7 +19,8 @@ from types import FrameType
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_UNDER_NOHUP = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([] if _UNDER_NOHUP else [signal.SIGHUP]))
 _GRACE_SECONDS = 30
 _LONGEST_SCRATCH_PARENT = 20  # Ray's sockets go below it, and a socket's path has at most 107 bytes
 
@@ -42,11 +44,11 @@ def fork_under_watchdog() -> Path:
 
 def interrupt_on_signals() -> None:
     """The first raises KeyboardInterrupt. Ctrl-C arrives twice, from the terminal and from the parent."""
+    count = itertools.count()
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        for other in _STOP_SIGNALS:
-            signal.signal(other, signal.SIG_IGN)
-        raise KeyboardInterrupt
+        if next(count) == 0:  # switching to SIG_IGN instead would turn a pending signal into an OSError
+            raise KeyboardInterrupt
 
     for number in _STOP_SIGNALS:
         signal.signal(number, interrupt)
@@ -71,8 +73,9 @@ def _wait_for(child: int) -> int:
 
     def stop(number: int, frame: FrameType | None) -> None:
         nonlocal stopping
+        if not stopping:
+            signal.alarm(_GRACE_SECONDS)
         stopping = True
-        signal.alarm(_GRACE_SECONDS)
         os.kill(child, signal.SIGKILL if number == signal.SIGALRM else signal.SIGTERM)
 
     for number in (*_STOP_SIGNALS, signal.SIGALRM):

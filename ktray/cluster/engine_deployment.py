@@ -18,7 +18,8 @@ from ktray.messages.generation import EngineLimits, Output, Request
 from ktray.messages.progress import Note
 from ktray.settings import Settings
 
-_ANSWER_SECONDS = 5
+_HEALTH_SECONDS = 5
+_ADMISSION_SECONDS = 30  # long enough that a burst of requests is not taken for an absent engine
 
 
 class EngineDeployment:
@@ -81,16 +82,17 @@ class EngineHandle:
                 outputs.cancel()
 
     async def limits(self) -> EngineLimits:
-        return await _ask(self._handle.limits)
+        return await _ask(self._handle.limits, _ADMISSION_SECONDS)
 
     async def check_health(self) -> None:
-        await _ask(self._handle.check_health)
+        await _ask(self._handle.check_health, _HEALTH_SECONDS)
 
     async def stats(self) -> dict[str, Any]:
-        return await _ask(self._handle.stats, None)
+        await self.limits()
+        return await _ask(self._handle.stats, None)  # it queues behind the steps in flight
 
 
-async def _ask(method: Any, seconds: float | None = _ANSWER_SECONDS) -> Any:
+async def _ask(method: Any, seconds: float | None) -> Any:
     """Serve holds a call for as long as there is no replica."""
     response = method.remote()
     try:

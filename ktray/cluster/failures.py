@@ -13,12 +13,13 @@ T = TypeVar("T")
 
 def explain(error: BaseException, who: str) -> str:
     """`who` is the actor or task that was called."""
+    who_died = f"an actor that {who} called" if isinstance(error, RayTaskError) else who
     while isinstance(error, RayTaskError):
         error = error.cause
     if isinstance(error, (KtrayError, MailboxFailure)):
         return str(error)
     if isinstance(error, RayActorError):
-        return f"{who} died; if nobody killed it, look for a lack of memory in `dmesg`"
+        return f"{who_died} died; if nobody killed it, look for a lack of memory in `dmesg`"
     return f"{who} failed: {type(error).__name__}: {error}"
 
 

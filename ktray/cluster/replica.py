@@ -18,6 +18,7 @@ from ktray.messages.progress import Note, Progress
 from ktray.messages.step import StepCost, StepPlan, StepResult
 from ktray.scheduler.engine import Engine
 from ktray.settings import Settings
+from ktray.weights.locate import is_hub_id
 
 _WATCH_SECONDS = 2
 
@@ -51,6 +52,8 @@ class Replica:
         return self.engine.stats(sum(await self._call_all([*one_per_gpu.values()], "gpu_bytes")))
 
     async def _start(self) -> None:
+        if is_hub_id(self._settings.model):
+            self._report(Note(f"Downloading {self._settings.model}, unless the node has it"))
         self.plan = plan = await plan_for(self._settings, self._group)
         for text in (plan.summary(), *plan.notes):
             self._report(Note(text))

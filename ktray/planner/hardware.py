@@ -50,7 +50,7 @@ def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
 
 
 def probe_gpus() -> tuple[Gpu, ...]:
-    """Those in CUDA_VISIBLE_DEVICES, in its order."""
+    """Those in CUDA_VISIBLE_DEVICES. Ray shuffles that for its workers, so the order is nvidia-smi's."""
     tool = shutil.which("nvidia-smi") or shutil.which("/usr/lib/wsl/lib/nvidia-smi")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not tool or visible == "":
@@ -63,7 +63,7 @@ def probe_gpus() -> tuple[Gpu, ...]:
     except (subprocess.SubprocessError, OSError, ValueError):  # the tool is there, but no working driver
         return ()
     names = [*gpus] if visible is None else [name.strip() for name in visible.split(",") if name.strip()]
-    return tuple(gpu for name in names for index, gpu in gpus.items() if name == index or gpu.uuid.startswith(name))
+    return tuple(gpu for index, gpu in gpus.items() if index in names or gpu.uuid.startswith(tuple(names)))
 
 
 def _memory_limit(cgroup: Path) -> int:

@@ -31,11 +31,13 @@ def make_plan(settings: Settings, model: Model, hardware: Hardware) -> Deploymen
         )
 
     plan = _lay_out(settings, model, hardware, sizes, kv_tokens or max(DEFAULT_KV_TOKENS, context or 0))
-    if not kv_tokens:
-        fits = min(budget.kv_tokens for budget in budgets(plan, sizes, hardware)) // PAGE_SIZE * PAGE_SIZE
-        if fits < plan.kv_tokens:
-            plan = _lay_out(settings, model, hardware, sizes, max(fits, context or PAGE_SIZE))
-            plan = replace(plan, notes=(*plan.notes, f"memory limits the KV pool to {plan.kv_tokens} tokens"))
+    while not kv_tokens:  # more than once, since a smaller pool may move a layer to another GPU
+        fits = min(budget.kv_tokens for budget in budgets(plan, sizes, hardware)) // PAGE_SIZE
+        pages = max(fits, pages_for(context or 1))
+        if pages >= plan.pages:
+            break
+        plan = _lay_out(settings, model, hardware, sizes, pages * PAGE_SIZE)
+        plan = replace(plan, notes=(*plan.notes, f"memory limits the KV pool to {plan.kv_tokens} tokens"))
     for budget in budgets(plan, sizes, hardware):
         _check(budget, plan)
     return plan

@@ -1,7 +1,6 @@
 """The engine loop: keeps steps in flight and hands tokens to their requests. It knows nothing of Ray."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
@@ -49,16 +48,18 @@ class Engine:
         sequence = self._scheduler.add(request)
         changed = self._listeners[sequence] = asyncio.Event()
         self._wake.set()
-        sent, due = len(request.prompt), 0.0
+        sent = len(request.prompt)
+        pause: asyncio.Task[None] | None = None
         try:
             while True:
                 await changed.wait()
                 changed.clear()
                 self.check()
                 finish_reason = sequence.finish_reason
-                if not finish_reason and time.monotonic() < due:
+                if not finish_reason and (sent == len(sequence.tokens) or (pause and not pause.done())):
                     continue
-                due = time.monotonic() + self._stream_interval()
+                pause = asyncio.create_task(asyncio.sleep(self._stream_interval()))
+                pause.add_done_callback(lambda _: changed.set())
                 tokens, sent = tuple(sequence.tokens[sent:]), len(sequence.tokens)
                 yield Output(tokens, finish_reason)
                 if finish_reason:

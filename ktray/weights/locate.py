@@ -38,14 +38,17 @@ def _from_hub(repository: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     config = try_to_load_from_cache(repository, "config.json")
-    if isinstance(config, str) and _is_complete(Path(config).parent):
-        return Path(config).parent
+    cached = Path(config).parent if isinstance(config, str) and _is_complete(Path(config).parent) else None
+    if cached and (cached / "tokenizer.json").exists():  # another program may have fetched only the weights
+        return cached
     try:
         # Two rounds, so that a cache with every weight in it has the tokenizer too.
         folder = Path(str(snapshot_download(repository, allow_patterns=_TEXT_FILES)))
         if weights:
             snapshot_download(repository, allow_patterns=_WEIGHT_FILES, revision=folder.name)
     except Exception as error:  # the hub's client lets through those of its HTTP library, which varies
+        if cached:
+            return cached
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise ModelError(f"{repository} is not a local path, and cannot be downloaded: {reason}") from None
     if weights and not _is_complete(folder):

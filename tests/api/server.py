@@ -23,7 +23,6 @@ class ScriptedEngine:
     """`script` holds outputs to yield, exceptions to raise, and HANG. `failure` fails the other methods."""
 
     def __init__(self):
-        self.limits_calls = 0
         self.reset()
 
     def reset(self):
@@ -50,7 +49,6 @@ class ScriptedEngine:
             closed.set()
 
     async def limits(self):
-        self.limits_calls += 1
         await self.check_health()
         return EngineLimits(CONTEXT, VOCAB)
 

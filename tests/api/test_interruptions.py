@@ -64,12 +64,10 @@ def test_an_unavailable_engine_shows_its_cause(server, path):
     assert (status, answer["error"]["message"]) == (503, "stage 0 died")
 
 
-def test_limits_are_asked_when_needed_and_kept_once_known(bare_server):
-    bare_server.engine.failure = DEATH
-    assert bare_server.call("GET", "/v1/models")[0] == 503
-    bare_server.engine.failure = None
-    assert [bare_server.call("GET", "/v1/models")[0] for _ in range(3)] == [200] * 3
-    assert bare_server.engine.limits_calls == 2
+def test_every_request_notices_an_engine_that_has_gone_or_come_back(bare_server):
+    for failure, status in [(None, 200), (DEATH, 503), (None, 200)]:
+        bare_server.engine.failure = failure
+        assert bare_server.call("GET", "/v1/models")[0] == status
 
 
 def test_other_requests_are_served_while_a_prompt_is_tokenised(server, monkeypatch):

@@ -61,6 +61,14 @@ def test_stopping_leaves_no_process_no_shared_memory_and_no_file(path, stop, sta
         assert "Traceback" not in server.output
 
 
+@pytest.mark.slow
+def test_under_nohup_the_server_outlives_its_terminal(path):
+    with Server(path, "--device", "cpu", command=("nohup", *KTRAY)) as server:
+        os.killpg(server.wait_until_ready().process.pid, signal.SIGHUP)
+        assert server.client.completions.create(model="any", prompt=[1], max_tokens=200, temperature=0).usage
+        assert server.process.poll() is None
+
+
 @pytest.mark.parametrize(
     ("actor", "name"),
     [

@@ -4,6 +4,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from ktray.cluster.environment import embedded_environment
 
@@ -12,7 +13,7 @@ STORE_BYTES = 150 << 20
 
 @pytest.fixture(scope="package")
 def cluster():
-    """Two nodes on this machine, each with its own object store. Replicas land on the head, which has the CPUs."""
+    """Two nodes on this machine, each with its own object store. Replicas land on the head, which has CPUs."""
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         environment = embedded_environment(Path(home)) | {"PYTHONPATH": os.pathsep.join(import_paths())}
         with mock.patch.dict(os.environ, environment):
@@ -21,7 +22,7 @@ def cluster():
 
             common = {"node_ip_address": "127.0.0.1", "object_store_memory": STORE_BYTES}
             cluster = Cluster()
-            cluster.add_node(num_cpus=64, include_dashboard=False, **common)
+            cluster.add_node(num_cpus=64, num_gpus=torch.cuda.device_count(), include_dashboard=False, **common)
             cluster.add_node(num_cpus=0, num_gpus=0, resources={"elsewhere": 8}, **common)
             ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
             yield cluster

@@ -26,7 +26,7 @@ def test_a_machine_without_sysfs_is_one_node(tmp_path):
     assert probe_hardware(tmp_path).numa_nodes == (tuple(sorted(os.sched_getaffinity(0))),)
 
 
-@pytest.mark.parametrize(("visible", "uuids"), [(None, "ab"), ("1,0", "ba"), ("GPU-b", "b"), ("", ""), ("-1", "")])
+@pytest.mark.parametrize(("visible", "uuids"), [(None, "ab"), ("1,0", "ab"), ("GPU-b", "b"), ("", ""), ("-1", "")])
 def test_gpus_follow_cuda_visible_devices(tmp_path, monkeypatch, visible, uuids):
     tool = tmp_path / "nvidia-smi"
     tool.write_text("#!/bin/sh\necho '0, GPU-a, 24000, RTX 3090'\necho '1, GPU-b, 100, RTX 4090'\n")

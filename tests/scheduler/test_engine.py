@@ -35,6 +35,19 @@ def test_a_stop_token_ends_the_request_and_the_overshoot_is_dropped(pipeline):
     assert [output.finish_reason for output in outputs] == [None] * (len(outputs) - 1) + ["stop"]
 
 
+def test_tokens_held_back_for_coalescing_go_out_even_if_no_more_come(pipeline):
+    async def scenario(engine):
+        run_step = engine._run_step
+        engine._run_step = lambda plan: run_step(plan) if plan.step < 5 else asyncio.Future()
+        outputs, tokens = engine.generate(Request(PROMPT, 100)), []
+        async with asyncio.timeout(60):
+            while len(tokens) < 5:
+                tokens += (await anext(outputs)).tokens
+        return tokens
+
+    assert pipeline.run(scenario) == pipeline.generate([Request(PROMPT, 5)])[0]
+
+
 def test_cancelling_frees_a_decoding_a_prefilling_and_a_queued_request(pipeline):
     async def scenario(engine):
         decoding = engine.generate(Request(PROMPT, 1000))
