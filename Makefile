@@ -38,5 +38,5 @@ $(BIN)/python:
 
 .venv/installed-peers: .venv/installed
 	@echo "Building llama.cpp, which the slow checks compare against."
-	CMAKE_BUILD_PARALLEL_LEVEL=$$(nproc) $(INSTALL_HERE) '.[peers]'
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF CMAKE_BUILD_PARALLEL_LEVEL=$$(nproc) $(INSTALL_HERE) '.[peers]'
 	touch $@
