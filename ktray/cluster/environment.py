@@ -20,8 +20,10 @@ LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this 
 def embedded_environment(home: Path) -> dict[str, str]:
     """Only a file in the home folder stops the metadata calls, so Ray gets a private one. Caches stay put."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / ".ray").mkdir(mode=0o700)
-    (home / ".ray/auth_token").write_text(secrets.token_hex(32))  # Ray would make one, and announce it
+    token = home / ".ray/auth_token"  # Ray would make one, and announce it
+    token.parent.mkdir(mode=0o700)
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     defaults = {
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # Hugging Face's and ktray's
         "FLASHINFER_WORKSPACE_BASE": str(Path.home()),
