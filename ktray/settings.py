@@ -19,11 +19,29 @@ class Settings(BaseModel):
         min_length=1,
         description="The name that the API reports. Default: the hub id, or the file's name.",
     )
-    device: Literal["auto", "cpu", "cuda"] = Field(
-        "auto", description="Where stages run: auto, cpu or cuda. Routed experts always run on the CPU."
+    tokenizer: str | None = Field(
+        None, min_length=1, description="A hub id, a folder, a tokenizer.json or a GGUF file. Default: the model's own."
     )
+    chat_template: str | None = Field(
+        None, min_length=1, description="A Jinja file, or the template itself. Default: the tokenizer's own."
+    )
+    rope_scaling: str | None = Field(
+        None,
+        min_length=1,
+        description="Overrides the model's: yarn:FACTOR, yarn:FACTOR:TRAINED_LENGTH, none, or JSON as in config.json.",
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where stages run: auto, cpu or cuda.")
     stages: int | None = Field(
         None, ge=1, description="Pipeline stages. Default: one per GPU. More stages than GPUs share them."
+    )
+    layer_split: str | None = Field(
+        None, description="How many layers each stage has, such as '30,31'. Default: in proportion to free GPU memory."
+    )
+    gpu_expert_layers: str | None = Field(
+        None, description="Layers whose routed experts stay on their stage's GPU, such as '3-4,30'."
+    )
+    experts_from_disk: bool = Field(
+        False, description="Leave the experts in the mapped file, so that a model larger than RAM runs, slowly."
     )
     context_length: int | None = Field(
         None,
@@ -39,6 +57,13 @@ class Settings(BaseModel):
     )
     chunk_size: int = Field(512, ge=1, le=65536, description="The most tokens in one step.")
     max_batch_size: int = Field(16, ge=1, le=1024, description="The most requests that run at once; others queue.")
+    max_tokens: int | None = Field(
+        None, ge=1, description="The default and the ceiling of a request's max_tokens. Default: the room left."
+    )
+    temperature: float | None = Field(None, ge=0, le=1e6, description="For requests that give none. Default: 1.")
+    top_p: float | None = Field(None, ge=0, le=1, description="For requests that give none. Default: 1.")
+    top_k: int | None = Field(None, ge=0, description="For requests that give none. Default: off.")
+    force_think: bool = Field(False, description="Open a think block in chat prompts, unless the template has done so.")
     micro_batches: int | None = Field(
         None,
         ge=1,
@@ -54,6 +79,7 @@ class Settings(BaseModel):
         None,
         description="The CPUs of each expert shard, such as '0-15;16-31'. Default: the machine's NUMA nodes.",
     )
+    cuda_graphs: bool = Field(True, description="Run decode steps as CUDA graphs. Off is slower, and is for diagnosis.")
     cuda_registration: bool = Field(
         True,
         description="Let the GPU use mailboxes in place. When off, or when the driver refuses, activations are "
