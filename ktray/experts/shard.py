@@ -20,6 +20,7 @@ class ShardPlan:
     cpus: tuple[int, ...]  # one for each thread
     shares_cores: bool  # with a stage or another shard, so waiting threads must not spin
     layout: Layout  # of its mailboxes
+    from_disk: bool = False  # experts stay in the mapped file, and are read when a token needs them
 
 
 class ExpertShard:
@@ -40,10 +41,11 @@ class ExpertShard:
         """A lone shard reads the mapped file in place; one of several copies its slices to its own node."""
         plan, held = self._plan, experts
         with _running_on(plan.cpus):
-            if plan.count == 1:
+            if plan.count > 1:
+                held = [slice_expert(e, i, plan.index, plan.count) for i, e in enumerate(experts)]
+                held = held if plan.from_disk else copy_experts(held)
+            elif not plan.from_disk:
                 read_in(experts)
-            else:
-                held = copy_experts([slice_expert(e, i, plan.index, plan.count) for i, e in enumerate(experts)])
         gate, up, down = zip(*held, strict=True)
         self._kernel.add_layer(layer, gate, up, down)
 

@@ -22,7 +22,7 @@ class Expert(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(weight.data.size for weight in self)
+        return sum(weight.nbytes for weight in self)
 
 
 def slice_expert(expert: Expert, number: int, shard: int, shards: int) -> Expert:
@@ -43,7 +43,7 @@ def copy_experts(experts: Sequence[Expert]) -> list[Expert]:
 
     def copy(weight: Weight) -> Weight:
         nonlocal free
-        data, free = free[: weight.data.size].reshape(weight.data.shape), free[weight.data.size :]
+        data, free = free[: weight.nbytes].reshape(weight.data.shape), free[weight.nbytes :]
         data[...] = weight.data
         return Weight(weight.type, data)
 

@@ -24,9 +24,9 @@ class WeightSizes:
         """Looks at every tensor, so a missing or misshapen one is found before any is read."""
         spec = model.spec
         return cls(
-            embedding=model.embedding().data.size,
-            head=sum(weight.data.size for weight in model.head().values()),
-            layers=tuple(sum(w.data.size for w in model.layer(layer).values()) for layer in range(spec.layers)),
+            embedding=model.embedding().nbytes,
+            head=sum(weight.nbytes for weight in model.head().values()),
+            layers=tuple(sum(w.nbytes for w in model.layer(layer).values()) for layer in range(spec.layers)),
             experts=sum(expert.size for layer in spec.moe_layers() for expert in model.experts(layer)),
         )
 

@@ -27,6 +27,11 @@ class Weight:
     def shape(self) -> tuple[int, ...]:
         return (*self.data.shape[:-1], self.data.shape[-1] // self.type.block_bytes * self.type.block_size)
 
+    @property
+    def nbytes(self) -> int:
+        """In memory, once loaded."""
+        return self.data.size
+
     def __getitem__(self, index: int | slice | tuple[slice, ...]) -> "Weight":
         """Index the leading dimensions."""
         return Weight(self.type, self.data[index])
