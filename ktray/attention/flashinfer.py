@@ -11,15 +11,11 @@ import torch
 from torch import Tensor
 
 from ktray.attention import flashinfer_build, workspace
-from ktray.attention.flashinfer_build import MLA_RANK, MLA_ROPE_DIM
 from ktray.attention.flashinfer_step import StepBuffers
 from ktray.attention.spec import PAGE_SIZE, AttentionLimits, AttentionSpec, GqaSpec, MlaSpec
-from ktray.errors import PlanError
 from ktray.messages.step import Batch
 from ktray.ops.cuda import CudaOps
 from ktray.ops.nvrtc import Kernel, load_all
-
-GQA_HEAD_DIMS = (64, 128, 256)
 
 _GQA_STORE = Kernel("attention.cu", "ktray::gqa_store")
 _MLA_STORE = Kernel("attention.cu", "ktray::mla_store")
@@ -44,28 +40,6 @@ class _Rope(ctypes.Structure):
     )
 
 
-def check_supported(spec: AttentionSpec, limits: AttentionLimits, multiprocessors: int) -> None:
-    way_out = "use --device cpu"
-    if isinstance(spec, GqaSpec):
-        if spec.head_dim not in GQA_HEAD_DIMS:
-            raise PlanError(f"attention heads have size {spec.head_dim}; a GPU takes {GQA_HEAD_DIMS}; {way_out}")
-        return
-    if (spec.rank, spec.rope_dim) != (MLA_RANK, MLA_ROPE_DIM):
-        raise PlanError(
-            f"latent attention has size {spec.rank} + {spec.rope_dim}; a GPU takes "
-            f"{MLA_RANK} + {MLA_ROPE_DIM}; {way_out}"
-        )
-    # FlashInfer can lose the last key of a token whose heads straddle two of its tiles.
-    if 128 % spec.heads:
-        raise PlanError(f"latent attention has {spec.heads} heads; a GPU takes a divisor of 128; {way_out}")
-    items = workspace.work_items(spec, limits, multiprocessors)
-    if items > workspace.MLA_WORK_ITEMS:
-        raise PlanError(
-            f"steps of {limits.max_tokens} tokens need {items} work items, and FlashInfer holds "
-            f"{workspace.MLA_WORK_ITEMS}; use a smaller --chunk-size"
-        )
-
-
 class FlashInferAttention:
     """The constructor builds or loads every kernel, so it should run before weights are read."""
 
@@ -73,7 +47,7 @@ class FlashInferAttention:
         self._spec = spec
         self._device = device = ops.device
         multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        check_supported(spec, limits, multiprocessors)
+        workspace.check_supported(spec, limits, multiprocessors)
 
         if isinstance(spec, GqaSpec):
             load_all([_GQA_STORE, _WIDEN])

@@ -20,11 +20,9 @@ from typing import Any
 
 import torch
 
+from ktray.attention.workspace import MLA_RANK, MLA_ROPE_DIM
 from ktray.errors import KtrayError
 from ktray.ops.nvrtc import cache_folder, write_atomically
-
-MLA_RANK = 512
-MLA_ROPE_DIM = 64
 
 _TYPES = (torch.float16, torch.float16, torch.float16, torch.int32)  # queries, cache, results, indices
 

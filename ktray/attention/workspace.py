@@ -1,9 +1,15 @@
-"""The GPU memory that attention needs besides its pages. Imports no torch, so the planner can ask.
+"""What attention on a GPU can do, and the memory that it needs besides its pages.
 
-The bounds follow FlashInfer's planners (`PrefillPlanImpl` and `MLAPlan` in its scheduler.cuh).
+Imports no torch, so the planner can ask. The bounds follow FlashInfer's planners (`PrefillPlanImpl`
+and `MLAPlan` in its scheduler.cuh).
 """
 
 from ktray.attention.spec import PAGE_SIZE, AttentionLimits, AttentionSpec, GqaSpec
+from ktray.errors import PlanError
+
+GQA_HEAD_DIMS = (64, 128, 256)
+MLA_RANK = 512
+MLA_ROPE_DIM = 64
 
 # The planner does not know the GPU's size, so it assumes the largest.
 MOST_MULTIPROCESSORS = 192
@@ -11,6 +17,28 @@ MLA_WORK_ITEMS = 16384  # FlashInfer's fixed capacity
 
 _QUERY_TILE = 128  # the most (token, head) pairs in one work item
 _PADDING = 1024  # FlashInfer aligns each of its arrays
+
+
+def check_supported(spec: AttentionSpec, limits: AttentionLimits, multiprocessors: int) -> None:
+    way_out = "use --device cpu"
+    if isinstance(spec, GqaSpec):
+        if spec.head_dim not in GQA_HEAD_DIMS:
+            raise PlanError(f"attention heads have size {spec.head_dim}; a GPU takes {GQA_HEAD_DIMS}; {way_out}")
+        return
+    if (spec.rank, spec.rope_dim) != (MLA_RANK, MLA_ROPE_DIM):
+        raise PlanError(
+            f"latent attention has size {spec.rank} + {spec.rope_dim}; a GPU takes "
+            f"{MLA_RANK} + {MLA_ROPE_DIM}; {way_out}"
+        )
+    # FlashInfer can lose the last key of a token whose heads straddle two of its tiles.
+    if 128 % spec.heads:
+        raise PlanError(f"latent attention has {spec.heads} heads; a GPU takes a divisor of 128; {way_out}")
+    items = work_items(spec, limits, multiprocessors)
+    if items > MLA_WORK_ITEMS:
+        raise PlanError(
+            f"steps of {limits.max_tokens} tokens need {items} work items, and FlashInfer holds "
+            f"{MLA_WORK_ITEMS}; use a smaller --chunk-size"
+        )
 
 
 def gpu_workspace_bytes(spec: AttentionSpec, limits: AttentionLimits) -> int:

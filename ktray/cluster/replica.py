@@ -82,7 +82,7 @@ class Replica:
 
     async def _load_experts(self) -> None:
         """In step, so that the shards share one read of each layer."""
-        layers = self.plan.model.moe_layers()
+        layers = self.plan.host_expert_layers
         for done, layer in enumerate(layers, 1):
             await self._call_all(self._shards, "load_layer", layer)
             if len(self._shards) > 1:

@@ -33,7 +33,8 @@ class NoExperts:
 class CpuExpertClient:
     def __init__(self, mailboxes: list[Mailbox], ops: CpuOps) -> None:
         self._mailboxes, self._pool = mailboxes, ops.pool
-        self._client = native_client(mailboxes)
+        if mailboxes:  # a dense model has none, and makes no call
+            self._client = native_client(mailboxes)
 
     @contextmanager
     def step(self, captured: bool) -> Iterator[None]:

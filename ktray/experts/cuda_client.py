@@ -58,7 +58,7 @@ class CudaExpertClient:
         _RECEIVE.load()
         _SEND.load()
         self._targets = self._register() if register else []
-        if not self._targets:
+        if mailboxes and max_captured_tokens and not self._targets:
             self._targets = [self._start_forwarding(max_captured_tokens)]
 
     @contextmanager

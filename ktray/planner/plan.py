@@ -27,7 +27,8 @@ class DeploymentPlan:
     model_path: Path
     model: ModelSpec
     stages: tuple[StagePlan, ...]
-    shards: tuple[ShardPlan, ...]
+    shards: tuple[ShardPlan, ...]  # none if the host has no experts to run
+    shares_cores: bool  # no core is left for the router, the engine and Ray
     context_length: int
     pages: int
     max_tokens: int  # in a step
@@ -39,6 +40,10 @@ class DeploymentPlan:
         return self.pages * PAGE_SIZE
 
     @property
+    def host_expert_layers(self) -> list[int]:
+        return self.model.moe_layers()
+
+    @property
     def steps_in_flight(self) -> int:
         """One on each stage, and one queued behind the first so that no stage waits for a Ray call."""
         return len(self.stages) + 1
@@ -46,6 +51,8 @@ class DeploymentPlan:
     @property
     def captured_sequences(self) -> int:
         """Decode batches of every size up to this are captured, so none is padded."""
+        if self.distinct_gpus and not self.settings.cuda_graphs:
+            return 0
         return min(self.max_sequences, MAX_CAPTURED_SEQUENCES)
 
     @property
@@ -73,11 +80,10 @@ class DeploymentPlan:
 
     def summary(self) -> str:
         devices = ", ".join(dict.fromkeys(stage.gpu.name if stage.gpu else "the CPU" for stage in self.stages))
-        threads = sum(len(shard.cpus) for shard in self.shards)
-        return (
-            f"{_counted(len(self.stages), 'stage')} on {devices}; {_counted(len(self.shards), 'expert shard')} with "
-            f"{_counted(threads, 'thread')}; context {self.context_length}, KV pool {self.kv_tokens} tokens"
-        )
+        parts = [f"{_counted(len(self.stages), 'stage')} on {devices}"]
+        if threads := sum(len(shard.cpus) for shard in self.shards):
+            parts.append(f"{_counted(len(self.shards), 'expert shard')} with {_counted(threads, 'thread')}")
+        return "; ".join([*parts, f"context {self.context_length}, KV pool {self.kv_tokens} tokens"])
 
 
 def _counted(count: int, noun: str) -> str:

@@ -59,7 +59,7 @@ def _lay_out(
         for layers, gpu in zip(_split_layers(sizes, kv_bytes, shares), gpus, strict=True)
     )
     shards = []
-    for index, cpus in enumerate(cores.shards):
+    for index, cpus in enumerate(cores.shards if spec.moe_layers() else ()):
         layout = call_layout(f"expert shard {index}", max_tokens, spec.hidden, spec.routing.top_k)
         layout = layout if cores.shared else replace(layout, spin=_OWN_CORE_SPIN)
         shards.append(ShardPlan(index, len(cores.shards), cpus, cores.shared, layout))
@@ -69,6 +69,7 @@ def _lay_out(
         model=spec,
         stages=stages,
         shards=tuple(shards),
+        shares_cores=cores.shared,
         context_length=settings.context_length or min(spec.context_length, pages * PAGE_SIZE),
         pages=pages,
         max_tokens=max_tokens,

@@ -32,7 +32,7 @@ class Engine:
         """`run_step` must have queued the step on every stage by the time that it returns."""
         self._plan, self._run_step, self._order_pages = plan, run_step, order_pages
         self._scheduler = Scheduler(plan.pages, plan.max_tokens, plan.max_sequences)
-        self._advisor = MicroBatchAdvisor(plan.model.routing, len(plan.model.moe_layers()), plan.distinct_gpus)
+        self._advisor = MicroBatchAdvisor(plan.model.routing, len(plan.host_expert_layers), plan.distinct_gpus)
         self._steps: deque[tuple[StepPlan, asyncio.Future[StepResult]]] = deque()
         self._listeners: dict[Sequence, asyncio.Event] = {}
         self._failure: str | None = None
@@ -88,7 +88,7 @@ class Engine:
             decode_tokens=self._decode_tokens,
             decode_stage_seconds=cost.seconds,
             decode_expert_seconds=cost.expert_seconds,
-            decode_expert_layers=self._decode_steps * len(plan.model.moe_layers()),
+            decode_expert_layers=self._decode_steps * len(plan.host_expert_layers),
             decode_experts_read=cost.experts_read,
             preemptions=scheduler.preemptions,
             running=len(scheduler.running),
@@ -148,7 +148,7 @@ class Engine:
         return future
 
     def _stream_interval(self) -> float:
-        each = _STREAM_INTERVAL[self._plan.shards[0].shares_cores]
+        each = _STREAM_INTERVAL[self._plan.shares_cores]
         return min(_MAX_STREAM_INTERVAL, each * len(self._scheduler.running))
 
     def _check_request(self, request: Request) -> None:

@@ -22,6 +22,8 @@ class MicroBatchAdvisor:
         self._read_seconds += _SMOOTHING * (cost.expert_seconds / max(1, cost.experts_read) - self._read_seconds)
 
     def parts(self, sequences: int) -> int:
+        if not self._moe_layers:  # with no expert to read twice, splitting costs nothing
+            return max(1, min(sequences, self._gpus))
         best = 1
         for parts in range(2, min(sequences, self._gpus) + 1):
             if self._round_seconds(sequences, parts) < _WORTHWHILE * self._round_seconds(sequences, best):

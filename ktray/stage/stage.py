@@ -52,7 +52,7 @@ class Stage:
 
         start, before = time.perf_counter(), self._shard_counters()
         outputs = self._compute(plan.chunks, inputs)
-        busy, read = (self._shard_counters() - before).max(axis=0).tolist()
+        busy, read = (self._shard_counters() - before).max(axis=0, initial=0).tolist()
         cost = StepCost(time.perf_counter() - start, busy / 1e9, read)
 
         is_last = self._decoder.is_last
@@ -88,4 +88,5 @@ class Stage:
         return np.array(self.device.ops.sample(output, sampling, positions) if sampling else [], np.int32)
 
     def _shard_counters(self) -> np.ndarray:
-        return np.array([(box.header.busy_nanoseconds, box.header.experts_read) for box in self._mailboxes])
+        counters = [(box.header.busy_nanoseconds, box.header.experts_read) for box in self._mailboxes]
+        return np.array(counters, np.int64).reshape(-1, 2)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from ktray.attention.flashinfer import FlashInferAttention, check_supported
+from ktray.attention.flashinfer import FlashInferAttention
 from ktray.attention.spec import PAGE_SIZE, AttentionLimits, GqaSpec, MlaSpec, Rope
-from ktray.attention.workspace import gpu_workspace_bytes
+from ktray.attention.workspace import check_supported, gpu_workspace_bytes
 from ktray.errors import PlanError
 from ktray.messages.step import Batch
 from ktray.ops.cuda import CudaOps

@@ -38,7 +38,7 @@ class Pipeline:
         self.mailboxes = [[Mailbox(shard.layout) for shard in plan.shards] for _ in plan.stages]
         self.shards, self._relays = [ExpertShard(shard) for shard in plan.shards], []
         for shard, mailboxes in zip(self.shards, zip(*self.mailboxes, strict=True), strict=True):
-            for layer in model.spec.moe_layers():
+            for layer in plan.host_expert_layers:
                 shard.add_layer(layer, model.experts(layer))
             shard.serve(mailboxes if settings.shared_memory else [])
             if not settings.shared_memory:

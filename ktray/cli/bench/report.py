@@ -83,7 +83,7 @@ def decode_row(streams: Sequence[Sequence[Chunk]], before: Stats, after: Stats) 
 
 def uniform_experts(experts: int, per_token: int, tokens: float) -> float:
     """How many distinct experts the tokens choose on average, if each chooses at random."""
-    return experts * (1 - (1 - per_token / experts) ** tokens)
+    return experts * (1 - (1 - per_token / experts) ** tokens) if experts else 0
 
 
 def median_row(rows: Sequence[Row]) -> Row:
