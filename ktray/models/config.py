@@ -38,6 +38,7 @@ class Config:
         self._path = checkpoint.path
         metadata = checkpoint.metadata
         self._labels: dict[str, str] = {}
+        self._sources: dict[str, str] = {}
         if self.is_gguf:
             prefix = metadata["general.architecture"]
             self._labels = {name: f"{prefix}.{key}" for name, key in (_GGUF_KEYS | dict(gguf_keys)).items()}
@@ -50,6 +51,11 @@ class Config:
             rope = metadata.get("rope_scaling") or metadata.get("rope_parameters")
             merged = metadata | (rope if isinstance(rope, dict) else {})
             self._values = {_SYNONYMS.get(name, name): value for name, value in merged.items() if value is not None}
+
+    def override(self, values: Mapping[str, Any], source: str) -> None:
+        """`source` is what an error about one of these values will blame."""
+        self._values |= values
+        self._sources |= {name: f"{source}: {name}" for name in values}
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self._values.get(name)
@@ -78,4 +84,5 @@ class Config:
 
     def _bad_value(self, name: str, value: object, wanted: str) -> ModelError:
         found = "is missing" if value is None else f"is {value!r}"
-        return ModelError(f"{self._path}: {self._labels.get(name, name)} {found}; ktray needs {wanted}")
+        label = self._sources.get(name, f"{self._path}: {self._labels.get(name, name)}")
+        return ModelError(f"{label} {found}; ktray needs {wanted}")

@@ -17,6 +17,7 @@ class Family:
     describe: Callable[[Config], ModelSpec]
     gguf_keys: Mapping[str, str] = field(default_factory=dict)  # beyond those in config.py
     safetensors_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from names.py
+    trained_lengths: Mapping[int, int] = field(default_factory=dict)  # by context limit, where that is longer
 
 
 def common_fields(config: Config) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from ktray.models.config import Config
 from ktray.models.families import FAMILIES
 from ktray.models.family import Family
 from ktray.models.names import LAYER_NAMES, MODEL_NAMES, gguf_name
+from ktray.models.rope_override import override_rope
 from ktray.models.spec import ModelSpec
 from ktray.weights.checkpoint import Checkpoint, open_checkpoint
 from ktray.weights.quant import COLUMN_MULTIPLE, QuantType
@@ -18,11 +19,15 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Model:
-    def __init__(self, path: Path) -> None:
-        """Reads headers only."""
+    def __init__(self, path: Path, rope_scaling: str | None = None) -> None:
+        """Reads headers only. `rope_scaling` is the text of that option."""
         self.checkpoint = open_checkpoint(path)
         family = _find_family(self.checkpoint)
-        self.spec = family.describe(Config(self.checkpoint, family.gguf_keys))
+        config = Config(self.checkpoint, family.gguf_keys)
+        if rope_scaling is not None:
+            limit = config.count("max_position_embeddings")
+            override_rope(config, rope_scaling, family.trained_lengths.get(limit, limit))
+        self.spec = family.describe(config)
         self._layer_names = LAYER_NAMES | dict(family.safetensors_names)
         _check_counts(self.spec, path)
 

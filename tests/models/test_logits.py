@@ -31,8 +31,8 @@ def test_logits_match_transformers(family, form, device, record_property):
 def change_spec(monkeypatch, change):
     original = Model.__init__
 
-    def init(self, path):
-        original(self, path)
+    def init(self, *arguments):
+        original(self, *arguments)
         self.spec = change(self.spec)
 
     monkeypatch.setattr(Model, "__init__", init)

@@ -37,11 +37,9 @@ def _latent_heads(config: Config) -> LatentHeads:
 
 def _attention(config: Config, heads: LatentHeads) -> MlaSpec:
     rope_dim = config.count("qk_rope_head_dim")
-    if config.is_gguf:
-        # One number stands for both strengths, which all published models have equal. It includes YaRN's 0.1.
-        rotated = everywhere = config.number("yarn_log_multiplier", 0) / 0.1
-    else:
-        rotated, everywhere = config.number("mscale", 0), config.number("mscale_all_dim", 0)
+    # In a GGUF one number stands for both strengths, which all published models have equal. It includes YaRN's 0.1.
+    both = config.number("yarn_log_multiplier", 0) / 0.1
+    rotated, everywhere = config.number("mscale", both), config.number("mscale_all_dim", both)
     magnitude = yarn_gain(config, rotated) / yarn_gain(config, everywhere) if rotated and everywhere else None
     return MlaSpec(
         heads=config.count("num_attention_heads"),

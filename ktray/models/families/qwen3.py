@@ -22,4 +22,6 @@ def describe(config: Config) -> ModelSpec:
     )
 
 
-FAMILY = Family(model_types=("qwen3_moe",), gguf_architecture="qwen3moe", describe=describe)
+FAMILY = Family(
+    model_types=("qwen3_moe",), gguf_architecture="qwen3moe", describe=describe, trained_lengths={40960: 32768}
+)
