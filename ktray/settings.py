@@ -1,13 +1,17 @@
 """Every option of the server, once. The command line, the Serve YAML and docs/options.md all come from here."""
 
 import difflib
+import itertools
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from ktray.errors import KtrayError
+
+TOKEN_COUNTS = ("context_length", "kv_tokens", "chunk_size", "max_tokens")  # which may be written as 32k
 
 
 class Settings(BaseModel):
@@ -89,12 +93,41 @@ class Settings(BaseModel):
         True, description="For testing: when off, actors exchange activations by Ray calls, as between nodes."
     )
 
-    @field_validator("numa_nodes")
+    @field_validator(*TOKEN_COUNTS, mode="before")
     @classmethod
-    def _check_numa_nodes(cls, text: str | None) -> str | None:
-        if text is not None and not all(map(parse_cpu_list, text.split(";"))):
+    def _read_thousands(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("it must be a number of tokens")
+        match = re.fullmatch(r"\s*(\d{1,9})\s*[kK]\s*", str(value))
+        return int(match[1]) * 1024 if match else value
+
+    @field_validator("layer_split", "gpu_expert_layers", "rope_scaling", "device", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML invites lists and mappings where the command line has text."""
+        if info.field_name == "rope_scaling":
+            return json.dumps(value, default=str) if isinstance(value, dict) else value
+        return (
+            ",".join(map(str, value)) if isinstance(value, list) else str(value).lower() if value is not None else None
+        )
+
+    @field_validator("numa_nodes", "layer_split", "gpu_expert_layers")
+    @classmethod
+    def _check_lists(cls, text: str | None, info: ValidationInfo) -> str | None:
+        if text is None:
+            return None
+        if info.field_name == "gpu_expert_layers":
+            parse_ranges(text, "layer")
+        elif info.field_name == "layer_split":
+            if (stages := info.data.get("stages")) not in (None, len(parse_counts(text))):
+                raise ValueError(f"it must have one number for each of the {stages} stages")
+        elif not all(map(parse_cpu_list, text.split(";"))):
             raise ValueError("every node needs at least one CPU")
         return text
+
+    @property
+    def stage_count(self) -> int | None:
+        return len(parse_counts(self.layer_split)) if self.layer_split else self.stages
 
     @property
     def served_name(self) -> str:
@@ -104,29 +137,61 @@ class Settings(BaseModel):
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Keys may be spelt as on the command line, and null means the default."""
+    given = {str(key).lstrip("-").replace("-", "_"): value for key, value in values.items()}
+    if len(given) < len(values):
+        raise KtrayError("an option is given twice, in two spellings")
     try:
-        return Settings.model_validate(dict(values))
+        return Settings.model_validate(
+            {k: v for k, v in given.items() if v is not None or k not in Settings.model_fields}
+        )
     except ValidationError as error:
-        raise KtrayError("; ".join(_explain(problem) for problem in error.errors())) from None
+        raise KtrayError(explain_problems(error, "option", [*Settings.model_fields])) from None
+
+
+def as_options(changes: Mapping[str, Any]) -> list[str]:
+    """For a message. None means that the option is to be left out."""
+    names = {f"--{name.replace('_', '-')}": value for name, value in changes.items()}
+    return [f"no {name}" if v is None else name if v is True else f"{name} {v}" for name, v in names.items()]
+
+
+def parse_counts(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\s*[1-9]\d{0,4}\s*(,\s*[1-9]\d{0,4}\s*)*", text):
+        raise ValueError("it must be positive numbers with commas between them, such as 30,31")
+    return tuple(map(int, text.split(",")))
 
 
 def parse_cpu_list(text: str) -> tuple[int, ...]:
-    """Linux's format, such as "0-3,8"."""
-    cpus: list[int] = []
+    return parse_ranges(text, "CPU")
+
+
+def parse_ranges(text: str, noun: str) -> tuple[int, ...]:
+    """Linux's format for lists of CPUs, such as "0-3,8"."""
+    numbers: list[int] = []
     for part in filter(None, map(str.strip, text.split(","))):
         match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", part)
-        if not match:
-            raise ValueError(f"{part!r} is not a CPU or a range of CPUs such as 0-15")
-        cpus += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return tuple(dict.fromkeys(cpus))
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"{part!r} is not a {noun} or a range of {noun}s such as 0-15")
+        numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return tuple(dict.fromkeys(numbers))
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
-    name = str(problem["loc"][0])
+def format_ranges(numbers: Iterable[int]) -> str:
+    groups = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in group] for _, group in groups)
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def explain_problems(error: ValidationError, noun: str, known: Sequence[str]) -> str:
+    return "; ".join(_explain(problem, noun, known) for problem in error.errors())
+
+
+def _explain(problem: Mapping[str, Any], noun: str, known: Sequence[str]) -> str:
+    name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
-        return f"the option {name} is required"
+        return f"the {noun} {name} is required"
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(name, Settings.model_fields, 1)
-        return f"there is no option {name!r}" + (f" (did you mean {close[0]}?)" if close else "")
+        close = difflib.get_close_matches(str(problem["loc"][-1]).lower(), known, 1)
+        return f"there is no {noun} {name!r}" + (f" (did you mean {close[0]}?)" if close else "")
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     return f"{name} cannot be {problem['input']!r}: {reason}"

@@ -37,12 +37,17 @@ def test_an_example_config_is_valid_and_stays_on_loopback(path):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"model": None}, "model cannot be None"),
+        ({"model": None}, "the option model is required"),
         ({"chunk_sise": 1}, r"no option 'chunk_sise' \(did you mean chunk_size\?\)"),
         ({"kv_tokens": "many"}, "kv_tokens cannot be 'many'"),
         ({"device": "tpu"}, "'auto', 'cpu' or 'cuda'"),
         ({"numa_nodes": "0-3;"}, "every node needs at least one CPU"),
         ({"numa_nodes": "0..3"}, "'0..3' is not a CPU"),
+        ({"layer_split": "30;31"}, "positive numbers with commas"),
+        ({"layer_split": "30,31", "stages": 3}, "one number for each of the 3 stages"),
+        ({"gpu_expert_layers": "4-3"}, "'4-3' is not a layer"),
+        ({"kv_tokens": True}, "a number of tokens"),
+        ({"kv_tokens": 16, "kv-tokens": 32}, "given twice"),
         ({"stages": 0, "chunk_size": 0}, "stages cannot be 0.*; chunk_size cannot be 0"),
     ],
 )
@@ -57,6 +62,28 @@ def test_a_bad_option_is_refused_by_name(values, message):
 )
 def test_the_served_name_follows_the_model(model, name):
     assert Settings(model=model).served_name == name
+
+
+def test_options_are_read_as_people_write_them_in_yaml():
+    text = """
+        model: m
+        context-length: 32k
+        kv_tokens: 128K
+        chunk_size:
+        device: CPU
+        layer_split: [30, 31]
+        gpu_expert_layers: 3
+        rope_scaling: {rope_type: yarn, factor: 4}
+    """
+    assert parse_settings(yaml.safe_load(text)) == Settings(
+        model="m",
+        context_length=32768,
+        kv_tokens=131072,
+        device="cpu",
+        layer_split="30,31",
+        gpu_expert_layers="3",
+        rope_scaling='{"rope_type": "yarn", "factor": 4}',
+    )
 
 
 def test_cpu_lists_read_as_linux_writes_them():

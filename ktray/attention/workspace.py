@@ -46,10 +46,14 @@ def gpu_workspace_bytes(spec: AttentionSpec, limits: AttentionLimits) -> int:
     width = 2 * spec.head_dim if isinstance(spec, GqaSpec) else 2 * spec.rank + spec.rope_dim
     return (
         partial_result_bytes(spec, MOST_MULTIPROCESSORS)
-        + plan_bytes(spec, limits, MOST_MULTIPROCESSORS)
-        + 4 * sum(index_counts(limits).values())
+        + step_description_bytes(spec, limits)
         + 2 * limits.max_tokens * spec.heads * width
     )
+
+
+def step_description_bytes(spec: AttentionSpec, limits: AttentionLimits) -> int:
+    """On the GPU, and as much again in pinned memory."""
+    return plan_bytes(spec, limits, MOST_MULTIPROCESSORS) + 4 * sum(index_counts(limits).values())
 
 
 def partial_result_bytes(spec: AttentionSpec, multiprocessors: int) -> int:

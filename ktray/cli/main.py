@@ -6,6 +6,7 @@ import typer
 
 from ktray.cli.bench.command import bench
 from ktray.cli.options import with_settings
+from ktray.cli.plan import plan
 from ktray.cli.serve import serve
 from ktray.errors import KtrayError
 
@@ -16,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(with_settings(serve))
+app.command()(with_settings(plan))
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(bench)
 
 

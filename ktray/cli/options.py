@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_origin
 
 import typer
 
-from ktray.settings import Settings, parse_settings
+from ktray.settings import TOKEN_COUNTS, Settings, parse_settings
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -26,11 +26,11 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
-    kind: Any = str if get_origin(field.annotation) is Literal else field.annotation
+    kind: Any = str if get_origin(field.annotation) is Literal or name in TOKEN_COUNTS else field.annotation
     declare: Any = typer.Argument if field.is_required() else typer.Option
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,
         default=inspect.Parameter.empty if field.is_required() else field.default,
-        annotation=Annotated[kind, declare(help=field.description)],
+        annotation=Annotated[kind, declare(help=field.description, metavar="TOKENS" if name in TOKEN_COUNTS else None)],
     )

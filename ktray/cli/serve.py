@@ -55,7 +55,7 @@ def _embed(settings: Settings, host: str, port: int, scratch: Path, verbose: boo
 
     _check_port(host, port)
     path, hardware = locate_model(settings.model), probe_hardware()
-    plan = make_plan(settings, Model(path), hardware)
+    plan = make_plan(settings, Model(path, settings.rope_scaling), hardware)
     load_codec(path)
     print("Starting Ray", file=sys.stderr)
     os.environ.update(embedded_environment(scratch))

@@ -22,7 +22,6 @@ from ktray.experts.shard import ExpertShard
 from ktray.kvcache.pool import PagePool
 from ktray.messages.progress import Note, Progress
 from ktray.messages.step import StepPlan, StepResult
-from ktray.models.model import Model
 from ktray.planner.plan import DeploymentPlan
 
 
@@ -38,7 +37,7 @@ class ShardActor(MailboxHolder):
         self._plan, self._index = plan, index
 
     def open(self) -> None:
-        self._model = Model(self._plan.model_path)
+        self._model = self._plan.open_model()
         self._shard = ExpertShard(self._plan.shards[self._index])
 
     def load_layer(self, layer: int) -> None:

@@ -30,7 +30,7 @@ def reserve(settings: Settings) -> PlacementGroup:
     gpus, cpus = max(offer(node) for node in ray.nodes() if node["Alive"])
     if not cpus:
         raise PlanError("no node of the Ray cluster offers a CPU for the experts")
-    bundle = {"CPU": min(cpus, settings.expert_threads or cpus), "GPU": min(gpus, settings.stages or gpus)}
+    bundle = {"CPU": min(cpus, settings.expert_threads or cpus), "GPU": min(gpus, settings.stage_count or gpus)}
     return placement_group([{name: float(amount) for name, amount in bundle.items() if amount}])
 
 
@@ -55,4 +55,4 @@ def _plan_here(settings: Settings, has_gpus: bool) -> DeploymentPlan:
     """Ray shows a task only its own GPUs, unless it has none."""
     hardware = probe_hardware()
     hardware = hardware if has_gpus else replace(hardware, gpus=())
-    return make_plan(settings, Model(locate_model(settings.model)), hardware)
+    return make_plan(settings, Model(locate_model(settings.model), settings.rope_scaling), hardware)

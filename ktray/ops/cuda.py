@@ -14,11 +14,9 @@ from ktray.ops.base import Matrix
 from ktray.ops.cuda_graphs import Graphs
 from ktray.ops.cuda_linear import multiply, type_kernels
 from ktray.ops.nvrtc import Kernel, load_all
-from ktray.ops.routing import Routing
+from ktray.ops.routing import Routing, check_gpu_routing
 from ktray.weights.quant import F32, QuantType
 from ktray.weights.weight import Weight
-
-MAX_EXPERTS = 512
 
 _RMS_NORM = Kernel("rows.cu", "ktray::rms_norm")
 _SWIGLU = Kernel("rows.cu", "ktray::swiglu")
@@ -91,8 +89,7 @@ class CudaOps:
         return out
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        if routing.experts > MAX_EXPERTS:
-            raise PlanError(f"the model has {routing.experts} experts a layer; a GPU routes up to {MAX_EXPERTS}")
+        check_gpu_routing(routing)
         chosen = self._empty(len(logits), routing.top_k, dtype=torch.int32)
         weights = self._empty(len(logits), routing.top_k)
         _ROUTE(

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from ktray.errors import PlanError
+
+MAX_GPU_EXPERTS = 512
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -21,3 +25,8 @@ class Routing:
     groups: int = 1
     top_groups: int = 1
     group_terms: int = 1  # 1 or 2
+
+
+def check_gpu_routing(routing: Routing) -> None:
+    if routing.experts > MAX_GPU_EXPERTS:
+        raise PlanError(f"the model has {routing.experts} experts a layer; a GPU routes up to {MAX_GPU_EXPERTS}")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ class Gpu:
     uuid: str
     name: str
     free_bytes: int
+    bandwidth: float | None = None  # bytes per second
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,26 @@ class Hardware:
     gpus: tuple[Gpu, ...] = ()
     second_threads: frozenset[int] = frozenset()  # CPUs that share a core with a lower allowed one
     cpu_quota: int | None = None  # in whole CPUs
+    node_bytes: tuple[int, ...] = ()  # the memory of each of `numa_nodes`, if known
+    node_bandwidth: float | None = None  # bytes per second
+    pinned_limit: int | None = None
 
     @property
     def cpus(self) -> frozenset[int]:
         return frozenset(cpu for node in self.numa_nodes for cpu in node)
+
+    @property
+    def pinnable_bytes(self) -> int:
+        """Half is what WSL2 allows, and leaves any host room to breathe."""
+        return self.pinned_limit or self.memory_bytes // 2
+
+    def node_of(self, cpu: int) -> int:
+        return next(index for index, node in enumerate(self.numa_nodes) if cpu in node)
+
+    def node_capacity(self, node: int) -> int:
+        if self.node_bytes:
+            return min(self.node_bytes[node], self.memory_bytes)
+        return self.memory_bytes // len(self.numa_nodes)
 
 
 def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
@@ -38,7 +56,9 @@ def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
     def allowed_in(file: Path) -> tuple[int, ...]:
         return tuple(cpu for cpu in parse_cpu_list(_read(file)) if cpu in allowed)
 
-    nodes = sorted(filter(None, map(allowed_in, sys.glob("devices/system/node/node*/cpulist"))))
+    folders = {allowed_in(file): file.parent for file in sys.glob("devices/system/node/node*/cpulist")}
+    nodes = sorted(filter(None, folders))
+    totals = [re.search(r"MemTotal:\s*(\d+) kB", _read(folders[node] / "meminfo")) for node in nodes]
     cores = map(allowed_in, sys.glob("devices/system/cpu/cpu*/topology/thread_siblings_list"))
     return Hardware(
         numa_nodes=tuple(nodes) or (tuple(sorted(allowed)),),
@@ -46,6 +66,7 @@ def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
         gpus=probe_gpus(),
         second_threads=frozenset(cpu for core in cores for cpu in core[1:]),
         cpu_quota=_cpu_quota(sys / "fs/cgroup"),
+        node_bytes=tuple(int(total[1]) << 10 for total in totals if total) if all(totals) else (),
     )
 
 

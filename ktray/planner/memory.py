@@ -3,75 +3,94 @@
 from dataclasses import dataclass
 
 from ktray.attention.spec import MlaSpec
-from ktray.attention.workspace import gpu_workspace_bytes
-from ktray.models.model import Model
+from ktray.attention.workspace import gpu_workspace_bytes, step_description_bytes
 from ktray.planner.hardware import Hardware
 from ktray.planner.plan import DeploymentPlan
+from ktray.planner.weights import WeightSizes
 
-_CUDA_CONTEXT = 768 << 20  # with kernels and graphs
-_PROCESSES = 2 << 30  # Ray, and ktray's actors before they load anything
-
-
-@dataclass(frozen=True)
-class WeightSizes:
-    embedding: int
-    head: int
-    layers: tuple[int, ...]  # without routed experts
-    experts: int
-
-    @classmethod
-    def of(cls, model: Model) -> "WeightSizes":
-        """Looks at every tensor, so a missing or misshapen one is found before any is read."""
-        spec = model.spec
-        return cls(
-            embedding=model.embedding().nbytes,
-            head=sum(weight.nbytes for weight in model.head().values()),
-            layers=tuple(sum(w.nbytes for w in model.layer(layer).values()) for layer in range(spec.layers)),
-            experts=sum(expert.size for layer in spec.moe_layers() for expert in model.experts(layer)),
-        )
-
-    def for_layers(self, layers: range) -> int:
-        ends = self.embedding * (layers.start == 0) + self.head * (layers.stop == len(self.layers))
-        return ends + sum(self.layers[layers.start : layers.stop])
+_CUDA_CONTEXT = 640 << 20  # with its kernels
+_GRAPH_LAYER = 128 << 10  # of one captured batch size
+# Before anything is loaded: Ray with the router and the engine, and then each further process.
+_SERVER, _SHARD, _CPU_STAGE, _GPU_STAGE = 1200 << 20, 100 << 20, 300 << 20, 1000 << 20
 
 
 @dataclass
 class Budget:
-    """One GPU, or the host."""
+    """Bytes on one GPU or NUMA node, or on the host as a whole."""
 
     name: str
     capacity: int
-    fixed: int = 0  # all but KV pages
-    per_token: int = 0  # of KV
+    weights: int = 0
+    experts: int = 0
+    kv: int = 0
+    workspaces: int = 0
+    overhead: int = 0  # CUDA contexts and graphs, or processes
 
     @property
-    def kv_tokens(self) -> int:
-        """How many fit."""
-        return (self.capacity - self.fixed) // self.per_token if self.per_token else 2**62
+    def used(self) -> int:
+        return self.weights + self.experts + self.kv + self.workspaces + self.overhead
+
+    @property
+    def left(self) -> int:
+        return self.capacity - self.used
 
 
-def budgets(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -> list[Budget]:
-    experts = sizes.experts + _expert_scratch_bytes(plan)
-    host = Budget("the host", hardware.memory_bytes, _PROCESSES + plan.object_store_bytes + experts)
-    gpus = {gpu: Budget(f"GPU {i}", gpu.free_bytes) for i, gpu in enumerate(hardware.gpus)}
+@dataclass(frozen=True)
+class Memory:
+    gpus: tuple[Budget, ...]  # those in use
+    nodes: tuple[Budget, ...]  # one for each shard
+    host: Budget  # the nodes included
+    pinned: Budget  # a part of the host's
+
+    @property
+    def limits(self) -> tuple[Budget, ...]:
+        """A node is not one, since Linux puts what it cannot hold on another."""
+        return (*self.gpus, self.host, self.pinned)
+
+    @property
+    def fits(self) -> bool:
+        return all(budget.left >= 0 for budget in self.limits)
+
+
+def measure_plan(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -> Memory:
+    nodes = _node_budgets(plan, sizes, hardware)
+    host = Budget(
+        "the host",
+        hardware.memory_bytes,
+        experts=sum(node.experts for node in nodes),
+        workspaces=plan.exchange_bytes + sum(node.workspaces for node in nodes),
+        overhead=_SERVER + sum(node.overhead for node in nodes),
+    )
+    pinned = Budget("pinned memory", hardware.pinnable_bytes)
+    in_use = {stage.gpu for stage in plan.stages}
+    gpus = {gpu: Budget(f"GPU {i}", gpu.free_bytes) for i, gpu in enumerate(hardware.gpus) if gpu in in_use}
     for index, stage in enumerate(plan.stages):
         budget = gpus[stage.gpu] if stage.gpu else host
-        budget.fixed += sizes.for_layers(stage.layers) + _activation_bytes(plan, stage.gpu is not None)
-        budget.per_token += len(stage.layers) * plan.model.attention.cache_bytes_per_token
+        budget.weights += sizes.for_layers(stage.layers)
+        budget.experts += sum(sizes.experts[layer] for layer in plan.gpu_expert_layers if layer in stage.layers)
+        budget.kv += len(stage.layers) * plan.kv_bytes_per_layer
+        budget.workspaces += workspace_bytes(plan, index)
+        host.overhead += _GPU_STAGE if stage.gpu else _CPU_STAGE
         if stage.gpu:
-            budget.fixed += _CUDA_CONTEXT + gpu_workspace_bytes(plan.model.attention, plan.attention_limits(index))
-    return [*gpus.values(), host]
+            budget.overhead += _CUDA_CONTEXT + len(stage.layers) * graph_bytes_per_layer(plan)
+            staging = _staging_bytes(plan, index)
+            host.workspaces += staging
+            pinned.workspaces += staging + plan.settings.cuda_registration * sum(s.layout.size for s in plan.shards)
+    return Memory((*gpus.values(),), nodes, host, pinned)
 
 
-def _expert_scratch_bytes(plan: DeploymentPlan) -> int:
-    """Inputs on every shard and inner activations across them, each as float32 and in both int8 encodings."""
-    spec = plan.model
-    return 7 * plan.max_tokens * (len(plan.shards) * spec.hidden + spec.routing.top_k * spec.expert_width)
+def stage_base_bytes(plan: DeploymentPlan, stage: int) -> int:
+    """What a GPU stage needs whichever layers it has."""
+    return _CUDA_CONTEXT + workspace_bytes(plan, stage)
 
 
-def _activation_bytes(plan: DeploymentPlan, on_gpu: bool) -> int:
-    """The float32 tensors alive at once in the widest block, and the logits."""
-    spec, attention = plan.model, plan.model.attention
+def graph_bytes_per_layer(plan: DeploymentPlan) -> int:
+    return plan.captured_sequences * _GRAPH_LAYER if plan.distinct_gpus else 0
+
+
+def workspace_bytes(plan: DeploymentPlan, stage: int) -> int:
+    """The float32 tensors alive at once in the widest block, the logits, and attention's buffers."""
+    spec, attention, layers = plan.model, plan.model.attention, plan.stages[stage].layers
     if isinstance(attention, MlaSpec):
         assert spec.latent_heads
         per_head = 2 * attention.rank + attention.rope_dim + spec.latent_heads.key_dim + spec.latent_heads.value_dim
@@ -79,8 +98,36 @@ def _activation_bytes(plan: DeploymentPlan, on_gpu: bool) -> int:
     else:
         attending = (3 * attention.heads + 2 * attention.kv_heads) * attention.head_dim
     feeding = 3 * max(spec.shared_width, spec.dense_width if spec.dense_layers else 0)
-    per_token = 3 * spec.hidden + max(attending, feeding)
-    # A GPU's captures share their memory. On the CPU, each keeps every tensor of every layer.
-    captured = plan.captured_sequences if on_gpu else sum(range(plan.captured_sequences + 1))
-    rows = plan.max_tokens + captured * (1 if on_gpu else 2 * spec.layers)
-    return 4 * (rows * per_token + (plan.max_sequences + captured) * spec.vocab_size)
+    per_token = 4 * (3 * spec.hidden + max(attending, feeding))
+    logits = 4 * spec.vocab_size * (stage == len(plan.stages) - 1)
+    step = plan.max_tokens * per_token + plan.max_sequences * logits
+    if plan.stages[stage].gpu:  # its captures share their memory
+        captures = plan.captured_sequences * (per_token + logits)
+        return step + captures + gpu_workspace_bytes(attention, plan.attention_limits(stage))
+    # On the CPU, each capture keeps every tensor of every layer.
+    return step + sum(range(plan.captured_sequences + 1)) * (2 * len(layers) * per_token + logits)
+
+
+def _node_budgets(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -> tuple[Budget, ...]:
+    spec, count = plan.model, len(plan.shards)
+    held = 0 if plan.settings.experts_from_disk else sum(sizes.experts[layer] for layer in plan.host_expert_layers)
+    homes = [hardware.node_of(shard.cpus[0]) for shard in plan.shards]
+    return tuple(
+        Budget(
+            f"NUMA node {home}",
+            hardware.node_capacity(home) // homes.count(home),
+            experts=held // count,
+            # Inputs and inner activations, each as float32 and in both int8 encodings.
+            workspaces=7 * plan.max_tokens * (spec.hidden + spec.routing.top_k * spec.expert_width // count),
+            overhead=_SHARD,
+        )
+        for home in homes
+    )
+
+
+def _staging_bytes(plan: DeploymentPlan, stage: int) -> int:
+    """A GPU stage's own pinned buffers: for its input, for attention, and in place of unregistered mailboxes."""
+    spec = plan.model
+    inputs = 4 * plan.max_tokens * (spec.hidden if stage else 1)
+    forwarded = 8 * plan.captured_sequences * (spec.hidden + spec.routing.top_k)
+    return inputs + forwarded + step_description_bytes(spec.attention, plan.attention_limits(stage))

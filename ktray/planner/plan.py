@@ -7,6 +7,7 @@ from ktray.attention.spec import PAGE_SIZE, AttentionLimits
 from ktray.exchange.link import link_layout
 from ktray.exchange.mailbox import Layout
 from ktray.experts.shard import ShardPlan
+from ktray.models.model import Model
 from ktray.models.spec import ModelSpec
 from ktray.planner.hardware import Gpu
 from ktray.settings import Settings
@@ -29,6 +30,7 @@ class DeploymentPlan:
     stages: tuple[StagePlan, ...]
     shards: tuple[ShardPlan, ...]  # none if the host has no experts to run
     shares_cores: bool  # no core is left for the router, the engine and Ray
+    gpu_expert_layers: tuple[int, ...]  # whose routed experts are on their stage's GPU
     context_length: int
     pages: int
     max_tokens: int  # in a step
@@ -41,7 +43,11 @@ class DeploymentPlan:
 
     @property
     def host_expert_layers(self) -> list[int]:
-        return self.model.moe_layers()
+        return [layer for layer in self.model.moe_layers() if layer not in self.gpu_expert_layers]
+
+    @property
+    def kv_bytes_per_layer(self) -> int:
+        return self.kv_tokens * self.model.attention.cache_bytes_per_token
 
     @property
     def steps_in_flight(self) -> int:
@@ -59,6 +65,9 @@ class DeploymentPlan:
     def distinct_gpus(self) -> int:
         return len({stage.gpu for stage in self.stages if stage.gpu})
 
+    def open_model(self) -> Model:
+        return Model(self.model_path, self.settings.rope_scaling)
+
     def attention_limits(self, stage: int) -> AttentionLimits:
         layers = len(self.stages[stage].layers)
         return AttentionLimits(layers, self.pages, self.max_tokens, self.max_sequences, self.context_length)
@@ -71,12 +80,17 @@ class DeploymentPlan:
         return link_layout(name, "float32", (self.max_sequences, self.model.hidden))
 
     @property
-    def object_store_bytes(self) -> int:
-        """Mailboxes and activations in flight, twice over for fragmentation, and room for Ray's own objects."""
+    def exchange_bytes(self) -> int:
+        """Mailboxes, and activations in flight."""
         mailboxes = len(self.stages) * sum(shard.layout.size for shard in self.shards)
         links = sum(self.link_layout(stage).size for stage in range(len(self.stages)))
-        activations = len(self.stages) * self.max_tokens * self.model.hidden * 4
-        return 2 * (mailboxes + self.steps_in_flight * (links + activations)) + (128 << 20)
+        activations = (len(self.stages) - 1) * self.max_tokens * self.model.hidden * 4
+        return mailboxes + self.steps_in_flight * (links + activations)
+
+    @property
+    def object_store_bytes(self) -> int:
+        """Twice over for fragmentation and relayed calls, and room for Ray's own objects."""
+        return 2 * self.exchange_bytes + (128 << 20)
 
     def summary(self) -> str:
         devices = ", ".join(dict.fromkeys(stage.gpu.name if stage.gpu else "the CPU" for stage in self.stages))

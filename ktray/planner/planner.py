@@ -1,116 +1,133 @@
 """Makes the deployment plan. What cannot fit is refused here, before a weight is read."""
 
+import bisect
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from ktray.attention.spec import PAGE_SIZE, pages_for
 from ktray.errors import PlanError, format_bytes
-from ktray.experts.calls import call_layout
-from ktray.experts.shard import ShardPlan
 from ktray.models.model import Model
-from ktray.planner.cores import plan_cores
-from ktray.planner.hardware import Gpu, Hardware
-from ktray.planner.memory import Budget, WeightSizes, budgets
-from ktray.planner.plan import DeploymentPlan, StagePlan
-from ktray.settings import Settings
+from ktray.planner.hardware import Hardware
+from ktray.planner.layout import lay_out
+from ktray.planner.memory import Memory, measure_plan
+from ktray.planner.plan import DeploymentPlan
+from ktray.planner.weights import WeightSizes
+from ktray.settings import Settings, as_options
 
 DEFAULT_KV_TOKENS = 32768
-_OWN_CORE_SPIN = 2e-3  # seconds; about one layer of the largest models
+_USEFUL_CONTEXT = 2048  # a way out that leaves less is offered only if there is no other
+
+
+class DoesNotFit(PlanError):
+    """`way_out` holds changes to the settings that are known to make it fit, if any do."""
+
+    plan: DeploymentPlan
+    way_out: dict[str, Any]
 
 
 def make_plan(settings: Settings, model: Model, hardware: Hardware) -> DeploymentPlan:
-    sizes = WeightSizes.of(model)
-    context, kv_tokens = settings.context_length, settings.kv_tokens
-    if context and context > model.spec.context_length:
-        raise PlanError(f"--context-length {context} is beyond the model's limit of {model.spec.context_length}")
-    if context and kv_tokens and context > pages_for(kv_tokens) * PAGE_SIZE:
-        raise PlanError(
-            f"--context-length {context} does not fit a pool of --kv-tokens {kv_tokens}; "
-            "lower the first or raise the second"
-        )
-
-    plan = _lay_out(settings, model, hardware, sizes, kv_tokens or max(DEFAULT_KV_TOKENS, context or 0))
-    while not kv_tokens:  # more than once, since a smaller pool may move a layer to another GPU
-        fits = min(budget.kv_tokens for budget in budgets(plan, sizes, hardware)) // PAGE_SIZE
-        pages = max(fits, pages_for(context or 1))
-        if pages >= plan.pages:
-            break
-        plan = _lay_out(settings, model, hardware, sizes, pages * PAGE_SIZE)
-        plan = replace(plan, notes=(*plan.notes, f"memory limits the KV pool to {plan.kv_tokens} tokens"))
-    for budget in budgets(plan, sizes, hardware):
-        _check(budget, plan)
-    return plan
+    return Planner(model, hardware).plan(settings)
 
 
-def _lay_out(
-    settings: Settings, model: Model, hardware: Hardware, sizes: WeightSizes, kv_tokens: int
-) -> DeploymentPlan:
-    spec, pages = model.spec, pages_for(kv_tokens)
-    max_tokens = min(settings.chunk_size, pages * PAGE_SIZE)
-    gpus = _stage_gpus(settings, hardware, spec.layers)
-    cores = plan_cores(settings, hardware, gpu_stages=sum(gpu is not None for gpu in gpus))
+class Planner:
+    def __init__(self, model: Model, hardware: Hardware) -> None:
+        self.model, self.hardware, self.sizes = model, hardware, WeightSizes.of(model)
 
-    kv_bytes = pages * PAGE_SIZE * spec.attention.cache_bytes_per_token
-    shares = [gpu.free_bytes / gpus.count(gpu) if gpu else 1 for gpu in gpus]
-    stage_cpus = tuple(dict.fromkeys(itertools.chain(*cores.shards)))
-    stages = tuple(
-        StagePlan(layers, gpu, () if gpu else stage_cpus)
-        for layers, gpu in zip(_split_layers(sizes, kv_bytes, shares), gpus, strict=True)
-    )
-    shards = []
-    for index, cpus in enumerate(cores.shards if spec.moe_layers() else ()):
-        layout = call_layout(f"expert shard {index}", max_tokens, spec.hidden, spec.routing.top_k)
-        layout = layout if cores.shared else replace(layout, spin=_OWN_CORE_SPIN)
-        shards.append(ShardPlan(index, len(cores.shards), cpus, cores.shared, layout))
-    return DeploymentPlan(
-        settings=settings,
-        model_path=model.checkpoint.path,
-        model=spec,
-        stages=stages,
-        shards=tuple(shards),
-        shares_cores=cores.shared,
-        context_length=settings.context_length or min(spec.context_length, pages * PAGE_SIZE),
-        pages=pages,
-        max_tokens=max_tokens,
-        max_sequences=min(settings.max_batch_size, max_tokens, pages),
-        notes=(cores.note,) if cores.note else (),
-    )
+    def plan(self, settings: Settings) -> DeploymentPlan:
+        plan = self._attempt(settings)
+        memory = self.memory(plan)
+        if not memory.fits:
+            way_out = self._way_out(settings)
+            advice = f"it fits with {' '.join(as_options(way_out))}" if way_out else "use a smaller quant or model"
+            refusal = DoesNotFit("; ".join([*_shortfalls(memory), advice]))
+            refusal.plan, refusal.way_out = plan, way_out
+            raise refusal
+        return replace(plan, notes=(*plan.notes, *self._warnings(plan, memory)))
+
+    def memory(self, plan: DeploymentPlan) -> Memory:
+        return measure_plan(plan, self.sizes, self.hardware)
+
+    def _attempt(self, settings: Settings) -> DeploymentPlan:
+        """It may not fit. Unless the pool's size is given, that shrinks as far as the context allows."""
+        context, kv_tokens, limit = settings.context_length, settings.kv_tokens, self.model.spec.context_length
+        if context and context > limit:
+            raise PlanError(f"--context-length {context} is beyond the model's limit of {limit}; see --rope-scaling")
+        if context and kv_tokens and context > pages_for(kv_tokens) * PAGE_SIZE:
+            raise PlanError(
+                f"--context-length {context} does not fit a pool of --kv-tokens {kv_tokens}; "
+                "lower the first or raise the second"
+            )
+        pages = pages_for(kv_tokens or max(DEFAULT_KV_TOKENS, context or 0))
+        plan = self._lay_out(settings, pages)
+        if kv_tokens or self.memory(plan).fits:
+            return plan
+        least = pages_for(context or min(_USEFUL_CONTEXT, limit))
+        plan = self._lay_out(settings, self._most_pages(settings, least, pages) or least)
+        return replace(plan, notes=(*plan.notes, f"memory limits the KV pool to {plan.kv_tokens} tokens"))
+
+    def _lay_out(self, settings: Settings, pages: int) -> DeploymentPlan:
+        return lay_out(settings, self.model, self.hardware, self.sizes, pages)
+
+    def _most_pages(self, settings: Settings, least: int, most: int) -> int:
+        """0 if even `least` are too many."""
+
+        def overflows(pages: int) -> bool:
+            return not self.memory(self._lay_out(settings, pages)).fits
+
+        if overflows(least):
+            return 0
+        return least + bisect.bisect(range(least + 1, most + 1), False, key=overflows)
+
+    def _way_out(self, settings: Settings) -> dict[str, Any]:
+        """The fewest changes that are enough, each tried with the pool as asked for and then with a smaller one."""
+        wanted = pages_for(settings.kv_tokens or settings.context_length or _USEFUL_CONTEXT)
+        for least in (min(wanted, pages_for(_USEFUL_CONTEXT)), 1):
+            for changes in self._changes(settings):
+                with contextlib.suppress(PlanError):
+                    changed = settings.model_copy(update=changes)
+                    if self.memory(self._attempt(changed)).fits:
+                        return changes
+                    if tokens := PAGE_SIZE * self._most_pages(changed, least, wanted):
+                        shorter = {"context_length": tokens} if (settings.context_length or 0) > tokens else {}
+                        pool = {"kv_tokens": tokens} if settings.kv_tokens or not shorter else {}
+                        if self.memory(self._attempt(changed.model_copy(update=pool | shorter))).fits:
+                            return changes | pool | shorter
+        return {}
+
+    def _changes(self, settings: Settings) -> Iterator[dict[str, Any]]:
+        """Every combination, with those that cost the least speed first."""
+        mild: list[dict[str, Any]] = []
+        if settings.layer_split or settings.stages:
+            mild.append({name: None for name in ("layer_split", "stages") if getattr(settings, name)})
+        if settings.gpu_expert_layers:
+            mild.append({"gpu_expert_layers": None})
+        mild += [{name: n} for name, n in (("chunk_size", 128), ("max_batch_size", 2)) if getattr(settings, name) > n]
+        disk, cpu = {"experts_from_disk": True}, {"device": "cpu"}
+        for drastic in ({}, disk, cpu, disk | cpu):
+            for count in range(len(mild) + 1):
+                for chosen in itertools.combinations(mild, count):
+                    yield {name: value for change in chosen for name, value in change.items()} | drastic
+
+    def _warnings(self, plan: DeploymentPlan, memory: Memory) -> Iterator[str]:
+        if plan.settings.experts_from_disk and plan.shards:
+            experts = sum(self.sizes.experts[layer] for layer in plan.host_expert_layers)
+            yield (
+                f"{format_bytes(experts)} of experts are read from disk as tokens need them, with "
+                f"{format_bytes(memory.host.left)} of RAM to cache them: expect it to be slow"
+            )
+        for node in memory.nodes:
+            if node.left < 0:
+                yield f"{node.name} lacks {format_bytes(-node.left)}, so some of its experts will be slower to read"
 
 
-def _stage_gpus(settings: Settings, hardware: Hardware, layers: int) -> list[Gpu | None]:
-    gpus = () if settings.device == "cpu" else hardware.gpus
-    if settings.device == "cuda" and not gpus:
-        raise PlanError("--device cuda needs an NVIDIA GPU, and nvidia-smi shows none; use --device cpu")
-    count = settings.stages or min(len(gpus), layers) or 1
-    if count > layers:
-        raise PlanError(f"--stages {count} is more than the model's {layers} layers")
-    gpus = gpus[:count]
-    return [gpus[stage * len(gpus) // count] if gpus else None for stage in range(count)]
-
-
-def _split_layers(sizes: WeightSizes, kv_bytes: int, shares: Sequence[float]) -> list[range]:
-    """Runs of at least one layer, whose bytes are in proportion to `shares` as nearly as can be."""
-    layers = len(sizes.layers)
-    before = [sizes.for_layers(range(stop)) + stop * kv_bytes for stop in range(layers + 1)]
-    cuts = [0]
-    for stage in range(1, len(shares)):
-        target = before[-1] * sum(shares[:stage]) / sum(shares)
-        choices = range(cuts[-1] + 1, layers - (len(shares) - stage) + 1)
-        cuts.append(min((abs(before[cut] - target), cut) for cut in choices)[1])
-    return [range(start, stop) for start, stop in itertools.pairwise([*cuts, layers])]
-
-
-def _check(budget: Budget, plan: DeploymentPlan) -> None:
-    room = budget.capacity - budget.fixed
-    if room < budget.per_token * PAGE_SIZE:
-        raise PlanError(
-            f"weights and buffers need {format_bytes(budget.fixed)} on {budget.name}, which has "
-            f"{format_bytes(budget.capacity)}; use a smaller quant, a smaller --chunk-size, or more memory"
-        )
-    if plan.kv_tokens > budget.kv_tokens:
-        option = "--kv-tokens" if plan.settings.kv_tokens else "--context-length"
-        raise PlanError(
-            f"{plan.kv_tokens} tokens of KV need {format_bytes(plan.kv_tokens * budget.per_token)}, and "
-            f"{budget.name} has {format_bytes(room)} left; use {option} {budget.kv_tokens // PAGE_SIZE * PAGE_SIZE}"
-        )
+def _shortfalls(memory: Memory) -> Iterator[str]:
+    for budget in memory.limits:
+        if budget.left < 0:
+            kv = f", {format_bytes(budget.kv)} of it for KV," if budget.kv else ""
+            yield (
+                f"{budget.name} is {format_bytes(-budget.left)} short: it needs {format_bytes(budget.used)}{kv} "
+                f"and has {format_bytes(budget.capacity)}"
+            )

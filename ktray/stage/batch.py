@@ -1,12 +1,26 @@
-"""Turns a step's chunks into the arrays that attention needs."""
+"""The chunks of warm-up steps, and the arrays that attention needs for any step's chunks."""
 
 import itertools
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
-from ktray.attention.spec import PAGE_SIZE
+from ktray.attention.spec import PAGE_SIZE, pages_for
 from ktray.messages.step import Batch, Chunk
+from ktray.planner.plan import DeploymentPlan
+
+
+def largest_step(plan: DeploymentPlan) -> list[Chunk]:
+    """For warm-up, when no request exists yet and so any page may be written."""
+    tokens = min(plan.max_tokens, plan.context_length)
+    return [Chunk((0,) * tokens, 0, array("i", range(pages_for(tokens))), None)]
+
+
+def captured_steps(plan: DeploymentPlan) -> list[list[Chunk]]:
+    """For warm-up too. The largest comes first, so that the others can reuse its memory."""
+    sizes = range(plan.captured_sequences, 0, -1)
+    return [[Chunk((0,), 0, array("i", [page]), None) for page in range(size)] for size in sizes]
 
 
 def make_batch(chunks: Sequence[Chunk]) -> Batch:

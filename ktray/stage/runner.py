@@ -1,6 +1,5 @@
 """Runs a stage's layers: a decode batch by replaying a capture, anything else kernel by kernel."""
 
-from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -8,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktray.attention.spec import pages_for
 from ktray.experts.client import ExpertClient, NoExperts
 from ktray.messages.step import Chunk
 from ktray.models.decoder import Decoder
 from ktray.planner.plan import DeploymentPlan
-from ktray.stage.batch import make_batch
+from ktray.stage.batch import captured_steps, largest_step, make_batch
 from ktray.stage.device import Device
 
 
@@ -27,19 +25,15 @@ class Runner:
         self._staged = torch.zeros_like(self._inputs, device="cpu").pin_memory() if on_gpu else self._inputs
 
     def warm_up(self) -> None:
-        """Captures every batch size, and on a GPU takes the memory of the largest step now instead of later.
-
-        No request exists yet, so these steps may write to any page.
-        """
+        """Captures every batch size, and on a GPU takes the memory of the largest step now instead of later."""
         device, plan = self._device, self._plan
         if self._inputs.is_cuda:
-            tokens = min(plan.max_tokens, plan.context_length)
-            chunk = Chunk((0,) * tokens, 0, array("i", range(pages_for(tokens))), None)
+            (chunk,) = largest_step(plan)
             device.attention.prepare(make_batch([chunk]), captured=False)
-            self._forward(tokens, NoExperts(), rows=[0] * plan.max_sequences)
-        for size in range(plan.captured_sequences, 0, -1):
-            batch = make_batch([Chunk((0,), 0, array("i", [page]), None) for page in range(size)])
-            device.attention.prepare(batch, captured=True)
+            self._forward(chunk.size, NoExperts(), rows=[0] * plan.max_sequences)
+        for chunks in captured_steps(plan):
+            size = len(chunks)
+            device.attention.prepare(make_batch(chunks), captured=True)
             self._inputs[:size] = 0
             with device.experts.step(captured=True):
                 self._forward(size, NoExperts())

@@ -10,7 +10,6 @@ from ktray.exchange.link import Link
 from ktray.exchange.mailbox import Mailbox
 from ktray.messages.step import Chunk, StepCost, StepPlan, StepResult, TokenSource
 from ktray.models.decoder import Decoder
-from ktray.models.model import Model
 from ktray.planner.plan import DeploymentPlan
 from ktray.stage.device import open_device
 from ktray.stage.runner import Runner
@@ -24,7 +23,7 @@ class Stage:
         self, plan: DeploymentPlan, index: int, mailboxes: list[Mailbox], progress: Callable[[float], None]
     ) -> None:
         """`mailboxes` has one for each expert shard. They need not be served until the first step."""
-        model = Model(plan.model_path)
+        model = plan.open_model()
         self._mailboxes = mailboxes
         # Routers become F32, and the key half of a fused latent projection may become F16.
         types = {F32, F16, *model.types(plan.stages[index].layers)}

@@ -8,7 +8,7 @@ import pytest
 
 from ktray.errors import ModelError
 from ktray.models.model import Model
-from ktray.planner.memory import WeightSizes
+from ktray.planner.weights import WeightSizes
 from ktray.weights.locate import locate_model
 from tests.support.tiny import tiny_model
 

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -6,8 +7,7 @@ from ktray.errors import PlanError
 from ktray.models.model import Model
 from ktray.planner.cores import plan_cores
 from ktray.planner.hardware import Gpu, Hardware
-from ktray.planner.memory import WeightSizes, budgets
-from ktray.planner.planner import make_plan
+from ktray.planner.planner import Planner, make_plan
 from ktray.settings import Settings
 from tests.support.tiny import tiny_model
 
@@ -52,6 +52,19 @@ def test_stages_cover_the_layers_in_order(model, gpus, stages, placement):
     assert all(stage.layers for stage in planned)
 
 
+def test_a_placement_given_by_hand_is_followed(model):
+    planned = plan(model, machine(8 * GIB, 24 * GIB), layer_split="3,1", gpu_expert_layers="0-1,3")
+    assert [stage.layers for stage in planned.stages] == [range(3), range(3, 4)]
+    assert (planned.gpu_expert_layers, planned.host_expert_layers) == ((1, 3), [2])
+    assert plan(model, machine(8 * GIB), gpu_expert_layers="0-3").shards == ()
+
+
+def test_without_a_gpu_its_experts_go_to_the_host_with_a_note(model):
+    planned = plan(model, machine(), gpu_expert_layers="1")
+    assert planned.host_expert_layers == [1, 2, 3]
+    assert "no GPU" in planned.notes[0]
+
+
 def test_a_larger_gpu_gets_more_layers(model):
     assert [len(stage.layers) for stage in plan(model, machine(8 * GIB, 24 * GIB)).stages] == [1, 3]
 
@@ -71,7 +84,7 @@ def test_context_and_pool_default_from_each_other(model, options, context, kv_to
 
 
 def test_a_pool_that_does_not_fit_is_refused_with_a_size_that_does(model):
-    with pytest.raises(PlanError, match=r"1000000 tokens of KV need 4\.3 GiB, and GPU 0 has") as refusal:
+    with pytest.raises(PlanError, match=r"GPU 0 is 3\.\d GiB short: it needs .*, 4\.3 GiB of it for KV") as refusal:
         plan(model, machine(2 * GIB), kv_tokens=1_000_000)
     suggested = int(re.search(r"--kv-tokens (\d+)", str(refusal.value))[1])
     assert plan(model, machine(2 * GIB), kv_tokens=suggested).kv_tokens == suggested
@@ -79,8 +92,8 @@ def test_a_pool_that_does_not_fit_is_refused_with_a_size_that_does(model):
 
 def test_the_default_pool_shrinks_to_fit_and_says_so(model):
     roomy = machine(24 * GIB)
-    gpu, _ = budgets(plan(model, roomy), WeightSizes.of(model), roomy)
-    planned = plan(model, machine(gpu.fixed + 4096 * gpu.per_token))
+    (gpu,) = Planner(model, roomy).memory(plan(model, roomy, kv_tokens=4096)).gpus
+    planned = plan(model, machine(gpu.used))
     assert planned.kv_tokens == 4096
     assert "4096 tokens" in planned.notes[0]
 
@@ -88,10 +101,13 @@ def test_the_default_pool_shrinks_to_fit_and_says_so(model):
 @pytest.mark.parametrize(
     ("hardware", "options", "cause"),
     [
-        (machine(GIB // 2), {}, "weights and buffers need .* on GPU 0, which has 512.0 MiB"),
-        (machine(memory=GIB), {}, "on the host, which has 1.0 GiB"),
+        (machine(GIB // 2), {}, "GPU 0 is .* short: .* has 512.0 MiB; it fits with --device cpu$"),
+        (machine(memory=GIB), {}, "the host is .* short: .* has 1.0 GiB; use a smaller quant"),
         (machine(), {"device": "cuda"}, "needs an NVIDIA GPU"),
         (machine(), {"context_length": 9000}, "beyond the model's limit of 8192"),
+        (machine(), {"layer_split": "1,2"}, "adds up to 3 layers, but the model has 4"),
+        (machine(), {"gpu_expert_layers": "2-4"}, "names layer 4, but the last is 3"),
+        (replace(machine(8 * GIB), pinned_limit=1 << 20), {}, "pinned memory is .* short.* fits with --chunk-size 128"),
         (machine(), {"numa_nodes": "0-3;99"}, "names CPU 99"),
     ],
 )

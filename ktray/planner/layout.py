@@ -1,0 +1,92 @@
+"""Lays a model out on the hardware, whether or not its memory is enough."""
+
+import itertools
+from dataclasses import replace
+
+from ktray.attention.spec import PAGE_SIZE
+from ktray.attention.workspace import MOST_MULTIPROCESSORS, check_supported
+from ktray.errors import PlanError
+from ktray.experts.calls import call_layout
+from ktray.experts.shard import ShardPlan
+from ktray.models.model import Model
+from ktray.ops.routing import check_gpu_routing
+from ktray.planner.cores import plan_cores
+from ktray.planner.hardware import Gpu, Hardware
+from ktray.planner.layers import balanced_split, given_split
+from ktray.planner.memory import graph_bytes_per_layer, stage_base_bytes
+from ktray.planner.plan import DeploymentPlan, StagePlan
+from ktray.planner.weights import WeightSizes
+from ktray.settings import Settings, parse_counts, parse_ranges
+
+_OWN_CORE_SPIN = 2e-3  # seconds; about one layer of the largest models
+
+
+def lay_out(settings: Settings, model: Model, hardware: Hardware, sizes: WeightSizes, pages: int) -> DeploymentPlan:
+    spec = model.spec
+    max_tokens = min(settings.chunk_size, pages * PAGE_SIZE)
+    gpus = _stage_gpus(settings, hardware, spec.layers)
+    cores = plan_cores(settings, hardware, gpu_stages=sum(gpu is not None for gpu in gpus))
+    notes = [cores.note] if cores.note else []
+
+    on_gpu = _gpu_expert_layers(settings, model)
+    if on_gpu and not gpus[0]:
+        notes.append("no GPU is in use, so the experts of --gpu-expert-layers run on the CPU like the rest")
+        on_gpu = ()
+    shards = []
+    for index, cpus in enumerate(cores.shards if len(on_gpu) < len(spec.moe_layers()) else ()):
+        layout = call_layout(f"expert shard {index}", max_tokens, spec.hidden, spec.routing.top_k)
+        layout = layout if cores.shared else replace(layout, spin=_OWN_CORE_SPIN)
+        shards.append(ShardPlan(index, len(cores.shards), cpus, cores.shared, layout, settings.experts_from_disk))
+
+    stage_cpus = tuple(dict.fromkeys(itertools.chain(*cores.shards)))
+    plan = DeploymentPlan(
+        settings=settings,
+        model_path=model.checkpoint.path,
+        model=spec,
+        stages=tuple(StagePlan(range(0), gpu, () if gpu else stage_cpus) for gpu in gpus),
+        shards=tuple(shards),
+        shares_cores=cores.shared,
+        gpu_expert_layers=on_gpu,
+        context_length=settings.context_length or min(spec.context_length, pages * PAGE_SIZE),
+        pages=pages,
+        max_tokens=max_tokens,
+        max_sequences=min(settings.max_batch_size, max_tokens, pages),
+        notes=tuple(notes),
+    )
+    if gpus[0]:
+        check_supported(spec.attention, plan.attention_limits(0), MOST_MULTIPROCESSORS)
+        check_gpu_routing(spec.routing)
+    runs = zip(plan.stages, _split(plan, sizes), strict=True)
+    return replace(plan, stages=tuple(replace(stage, layers=layers) for stage, layers in runs))
+
+
+def _stage_gpus(settings: Settings, hardware: Hardware, layers: int) -> list[Gpu | None]:
+    gpus = () if settings.device == "cpu" else hardware.gpus
+    if settings.device == "cuda" and not gpus:
+        raise PlanError("--device cuda needs an NVIDIA GPU, and nvidia-smi shows none; use --device cpu")
+    count = settings.stage_count or min(len(gpus), layers) or 1
+    if count > layers:
+        raise PlanError(f"--stages {count} is more than the model's {layers} layers")
+    gpus = gpus[:count]
+    return [gpus[stage * len(gpus) // count] if gpus else None for stage in range(count)]
+
+
+def _gpu_expert_layers(settings: Settings, model: Model) -> tuple[int, ...]:
+    """Dense layers among them are passed over, so that a range may span the whole model."""
+    named = parse_ranges(settings.gpu_expert_layers or "", "layer")
+    if named and max(named) >= model.spec.layers:
+        raise PlanError(f"--gpu-expert-layers names layer {max(named)}, but the last is {model.spec.layers - 1}")
+    return tuple(layer for layer in model.spec.moe_layers() if layer in named)
+
+
+def _split(plan: DeploymentPlan, sizes: WeightSizes) -> list[range]:
+    if plan.settings.layer_split:
+        return given_split(parse_counts(plan.settings.layer_split), plan.model.layers)
+    each = plan.kv_bytes_per_layer + graph_bytes_per_layer(plan)
+    extras = [each + size * (layer in plan.gpu_expert_layers) for layer, size in enumerate(sizes.experts)]
+    gpus = [stage.gpu for stage in plan.stages]
+    rooms = [
+        gpu.free_bytes / gpus.count(gpu) - stage_base_bytes(plan, stage) if gpu else 2.0**60
+        for stage, gpu in enumerate(gpus)
+    ]
+    return balanced_split(sizes, extras, rooms)
