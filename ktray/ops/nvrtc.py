@@ -1,7 +1,7 @@
 """Compiles the CUDA sources in kernels/gpu at first use, and launches their kernels.
 
 NVRTC needs no toolkit, so the sources include only each other: "name.cuh" from their own folder and
-"../name.h" from the one above.
+"../name.h" from the one above. "tables.cuh" is generated.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from ktray.errors import KtrayError
+from ktray.ops.cuda_tables import tables_header
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 SOURCES = (_PACKAGE if (_PACKAGE / "kernels" / "gpu").is_dir() else _PACKAGE.parent) / "kernels" / "gpu"
@@ -48,6 +49,7 @@ def compile_kernel(file: str, name: str, architecture: str) -> tuple[bytes, byte
     source = (SOURCES / file).read_bytes()
     headers = {path.name.encode(): path.read_bytes() for path in sorted(SOURCES.glob("*.cuh"))}
     headers |= {f"../{path.name}".encode(): path.read_bytes() for path in sorted(SOURCES.parent.glob("*.h"))}
+    headers[b"tables.cuh"] = tables_header()
     options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
     key = hashlib.sha256(repr((source, headers, name, options, _COMPILER_VERSION)).encode())
     entry = cache_folder() / "kernels" / key.hexdigest()

@@ -7,14 +7,13 @@ import torch
 from ktray.messages.generation import Sampling
 from ktray.ops.cuda import CudaOps
 from ktray.ops.cuda_linear import MAX_GEMV_TOKENS
-from ktray.weights.quant import BF16, F16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
+from ktray.weights.quant import F16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
 from ktray.weights.weight import Weight
+from tests.support.blocks import random_weight
 
 pytestmark = pytest.mark.gpu
 
 each_type = pytest.mark.parametrize("quant", QUANT_TYPES.values(), ids=QUANT_TYPES)
-# Where a block keeps its float16 scales, which random bytes would make infinite.
-SCALE_OFFSETS = {Q8_0: [0], Q4_K: [0, 2], Q6_K: [208]}
 
 
 @pytest.fixture(scope="module")
@@ -22,17 +21,6 @@ def ops():
     ops = CudaOps()
     ops.prepare(QUANT_TYPES.values())
     return ops
-
-
-def random_weight(quant, *shape):
-    rng = np.random.default_rng(shape)
-    if quant.is_float:
-        dtype = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}[quant]
-        return Weight(quant, torch.from_numpy(rng.standard_normal(shape)).to(dtype).view(torch.uint8).numpy())
-    blocks = rng.integers(0, 256, (np.prod(shape) // quant.block_size, quant.block_bytes), np.uint8)
-    for offset in SCALE_OFFSETS[quant]:
-        blocks[:, offset : offset + 2] = rng.uniform(-0.01, 0.01, (len(blocks), 1)).astype("f2").view(np.uint8)
-    return Weight(quant, blocks.reshape(*shape[:-1], -1))
 
 
 def random_input(*shape):
@@ -53,6 +41,13 @@ def assert_matches(result, expected):
 
 
 @each_type
+def test_every_weight_is_decoded_exactly(ops, quant):
+    weight = random_weight(quant, 301, 5 * max(32, quant.block_size))
+    rows = ops.embed(ops.load(weight), torch.arange(301, dtype=torch.int32, device=ops.device), 1.0)
+    np.testing.assert_array_equal(rows.cpu().numpy(), weight.to_floats())
+
+
+@each_type
 @pytest.mark.parametrize("tokens", [1, 2, 3, 8, 11, 17, 70])
 def test_every_token_count_is_exact_up_to_its_operands(ops, quant, tokens):
     weight, x = random_weight(quant, 67, 3 * max(32, quant.block_size)), random_input(tokens, 768)
@@ -70,6 +65,14 @@ def test_rows_of_any_length_are_shared_out_among_threads(ops, columns):
 def test_a_product_with_enough_tiles_uses_large_ones(ops, quant):
     columns = max(32, quant.block_size)
     weight, x = random_weight(quant, 96, 130, columns), random_input(65, 96, columns)
+    assert_matches(ops.head_linear(x.to(ops.device), ops.load(weight)), product(x, weight))
+
+
+@each_type
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_head_may_start_wherever_a_block_does(ops, quant, tokens):
+    columns = max(32, quant.block_size)
+    weight, x = random_weight(quant, 5, 3, columns), random_input(tokens, 5, columns)
     assert_matches(ops.head_linear(x.to(ops.device), ops.load(weight)), product(x, weight))
 
 

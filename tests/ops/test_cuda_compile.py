@@ -8,7 +8,7 @@ import pytest
 
 from ktray.ops import nvrtc
 from ktray.ops.cuda import kernels_for
-from ktray.weights.quant import QUANT_TYPES
+from ktray.weights.quant import IQ2_XXS, QUANT_TYPES
 
 SM_86_SHARED_BYTES = 99 * 1024
 
@@ -33,8 +33,13 @@ def sources(tmp_path, monkeypatch):
     return folder
 
 
-def test_every_kernel_compiles_for_sm_86_within_its_shared_memory():
-    kernels = {(kernel.file, kernel.name) for kernel in kernels_for(QUANT_TYPES.values())}
+@pytest.mark.parametrize(
+    "types",
+    [pytest.param([IQ2_XXS], id="one type"), pytest.param(QUANT_TYPES.values(), id="all", marks=pytest.mark.slow)],
+)
+def test_every_kernel_compiles_for_sm_86_within_its_shared_memory(types):
+    """Decoders are not templates, so any one type's kernels show that all of them parse."""
+    kernels = {(kernel.file, kernel.name) for kernel in kernels_for(types)}
     # Any one kernel of a file brings with it all those that are not templates.
     for path in nvrtc.SOURCES.glob("*.cu"):
         if path.name not in {file for file, _ in kernels}:

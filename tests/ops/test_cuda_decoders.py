@@ -1,0 +1,63 @@
+"""The GPU's block decoders, compiled as host C++ so that they are checked without a GPU."""
+
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from ktray.ops.cuda_tables import tables_header
+from ktray.ops.nvrtc import SOURCES
+from ktray.weights import quant as declared
+from ktray.weights.weight import Weight
+from tests.support.blocks import fenced
+
+TYPES = {name: value for name, value in vars(declared).items() if isinstance(value, declared.QuantType)}
+ENTRY = """
+extern "C" int {name}(const ktray::u8* row, ktray::Unit* out, int units) {{
+  misaligned_loads = 0;
+  for (int unit = 0; unit < units; ++unit) ktray::{decoder}::decode(row, unit, out[unit]);
+  return misaligned_loads;
+}}
+"""
+
+
+@pytest.fixture(scope="module")
+def decoders(tmp_path_factory):
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    folder = tmp_path_factory.mktemp("decoders")
+    for header in SOURCES.glob("*.cuh"):
+        shutil.copy(header, folder)
+    shutil.copy(Path(__file__).with_name("cuda_on_host.h"), folder / "ptx.cuh")
+    (folder / "tables.cuh").write_bytes(tables_header())
+    entries = "".join(ENTRY.format(name=name, decoder=name.replace("_", "")) for name in TYPES)
+    (folder / "decoders.cpp").write_text('#include "quant.cuh"\n' + entries)
+    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", "decoders.cpp", "-o", "all.so"], cwd=folder, check=True)
+    return ctypes.CDLL(str(folder / "all.so"))
+
+
+def dequantise(quant, blocks):
+    if quant == declared.FP8:
+        codes = torch.from_numpy(blocks[:, :128]).view(torch.float8_e4m3fn)
+        return codes.float().numpy() * blocks[:, 128:].view(np.float32)
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType(quant.id))
+
+
+@pytest.mark.parametrize("quant", TYPES.values(), ids=TYPES)
+@pytest.mark.parametrize("at_end", [False, True])
+def test_random_bytes_decode_exactly_by_aligned_loads_within_the_matrix(decoders, quant, at_end):
+    blocks = np.random.default_rng(quant.id).integers(0, 256, (2048, quant.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        expected = dequantise(quant, blocks)
+    row, out = fenced(Weight(quant, blocks), at_end).data, np.empty_like(expected)
+    assert decoders[quant.name](row.ctypes, out.ctypes, out.size // 16) == 0
+
+    # Random scales may be infinite or nearly so, and random FP8 codes NaN.
+    sane = (np.abs(expected) < 1e30).all(axis=1)
+    assert sane.sum() > 500
+    np.testing.assert_array_equal(out[sane], expected[sane])
