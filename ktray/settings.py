@@ -131,9 +131,9 @@ class Settings(BaseModel):
 
     @property
     def served_name(self) -> str:
-        if self.model_name or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)", self.model):
+        if self.model_name or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:.+)?", self.model):
             return self.model_name or self.model
-        return self.model.rstrip("/").rpartition("/")[2].removesuffix(".gguf") or self.model
+        return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.model.rstrip("/").rpartition("/")[2]) or self.model
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:

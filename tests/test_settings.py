@@ -58,7 +58,14 @@ def test_a_bad_option_is_refused_by_name(values, message):
 
 @pytest.mark.parametrize(
     ("model", "name"),
-    [("org/name", "org/name"), ("models/r1.gguf", "r1"), ("/models/r1/", "r1"), ("./org/name", "name")],
+    [
+        ("org/name", "org/name"),
+        ("models/r1.gguf", "r1"),
+        ("/models/r1/", "r1"),
+        ("./org/name", "name"),
+        ("org/name:Q4_K_M", "org/name:Q4_K_M"),
+        ("/models/r1-Q2_K-00002-of-00006.gguf", "r1-Q2_K"),
+    ],
 )
 def test_the_served_name_follows_the_model(model, name):
     assert Settings(model=model).served_name == name

@@ -44,9 +44,7 @@ class ShardActor(MailboxHolder):
         self._shard.add_layer(layer, self._model.experts(layer))
 
     def drop_file_pages(self, layer: int) -> None:
-        for expert in self._model.experts(layer):
-            for weight in expert:
-                self._model.checkpoint.drop_pages(weight)
+        self._shard.drop_file_pages(self._model.experts(layer))
 
     def serve(self) -> None:
         self._shard.serve([*self.accepted.values()])

@@ -85,8 +85,7 @@ class Replica:
         layers = self.plan.host_expert_layers
         for done, layer in enumerate(layers, 1):
             await self._call_all(self._shards, "load_layer", layer)
-            if len(self._shards) > 1:
-                await self._call_all(self._shards, "drop_file_pages", layer)
+            await self._call_all(self._shards, "drop_file_pages", layer)
             self._report(Progress("Loading experts", done / len(layers)))
 
     async def _call_all(self, actors: list[Any], method: str, *arguments: Any) -> list[Any]:

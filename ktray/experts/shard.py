@@ -5,12 +5,15 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from ktray import _native
+from ktray.errors import PlanError
 from ktray.exchange.mailbox import Layout, Mailbox
 from ktray.experts.calls import ExpertAnswer, ExpertCall, native_slots
 from ktray.experts.kernel import ExpertKernel
-from ktray.experts.slices import Expert, copy_experts, read_in, slice_expert
+from ktray.experts.slices import Expert, copy_experts, slice_expert
+from ktray.weights.pages import drop_pages, read_in
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,25 @@ class ExpertShard:
 
     def add_layer(self, layer: int, experts: Sequence[Expert]) -> None:
         """A lone shard reads the mapped file in place; one of several copies its slices to its own node."""
-        plan, held = self._plan, experts
+        plan = self._plan
+        if plan.from_disk:
+            check_from_disk(experts)
+        held = [slice_expert(expert, i, plan.index, plan.count) for i, expert in enumerate(experts)]
         with _running_on(plan.cpus):
-            if plan.count > 1:
-                held = [slice_expert(e, i, plan.index, plan.count) for i, e in enumerate(experts)]
-                held = held if plan.from_disk else copy_experts(held)
-            elif not plan.from_disk:
-                read_in(experts)
+            if not plan.from_disk:
+                read_in(chain(*experts))  # whole, since a slice is thousands of short pieces of the file
+            if self._copies(experts):
+                held = copy_experts(held)
         gate, up, down = zip(*held, strict=True)
         self._kernel.add_layer(layer, gate, up, down)
+
+    def drop_file_pages(self, experts: Sequence[Expert]) -> None:
+        """Call it once every shard has added the layer, so that they share one read of it."""
+        if self._copies(experts):
+            drop_pages(chain(*experts))
+
+    def _copies(self, experts: Sequence[Expert]) -> bool:
+        return not self._plan.from_disk and (self._plan.count > 1 or not _usable_in_place(experts))
 
     def serve(self, mailboxes: Sequence[Mailbox]) -> None:
         self._mailboxes = [*mailboxes, self._remote]
@@ -75,6 +88,18 @@ class ExpertShard:
     def __del__(self) -> None:
         """The threads must end before the mailboxes and weights that they read are released."""
         self.close()
+
+
+def check_from_disk(experts: Sequence[Expert]) -> None:
+    if not _usable_in_place(experts):
+        raise PlanError(
+            "--experts-from-disk cannot run FP8 safetensors, whose scales are joined to the weights in memory; "
+            "use a GGUF of this model"
+        )
+
+
+def _usable_in_place(experts: Sequence[Expert]) -> bool:
+    return all(weight.usable_in_place for weight in chain(*experts))
 
 
 @contextlib.contextmanager

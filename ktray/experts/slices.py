@@ -43,15 +43,7 @@ def copy_experts(experts: Sequence[Expert]) -> list[Expert]:
 
     def copy(weight: Weight) -> Weight:
         nonlocal free
-        data, free = free[: weight.nbytes].reshape(weight.data.shape), free[weight.nbytes :]
-        data[...] = weight.data
-        return Weight(weight.type, data)
+        place, free = free[: weight.nbytes], free[weight.nbytes :]
+        return weight.copy_to(place)
 
     return [Expert(*map(copy, expert)) for expert in experts]
-
-
-def read_in(experts: Sequence[Expert]) -> None:
-    """Touch every page, so that no token waits for the disk."""
-    for weights in zip(*experts, strict=True):
-        for weight in weights:
-            weight.data.reshape(-1)[:: mmap.PAGESIZE].max()

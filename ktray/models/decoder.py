@@ -9,6 +9,7 @@ from ktray.experts.client import ExpertClient
 from ktray.models.blocks import DenseBlock, GqaBlock, MlaBlock, MoeBlock, load_vector
 from ktray.models.model import Model
 from ktray.ops.base import Ops
+from ktray.weights.pages import loading
 
 
 class Decoder:
@@ -16,17 +17,21 @@ class Decoder:
         self._spec = spec = model.spec
         self._ops, self._layers = ops, layers
         self.is_first, self.is_last = layers.start == 0, layers.stop == spec.layers
+        on_gpu = ops.device.type != "cpu"
         if self.is_first:
-            self._embedding = ops.load(model.embedding())
+            with loading([model.embedding()], on_gpu):
+                self._embedding = ops.load(model.embedding())
         if self.is_last:
             head = model.head()
-            self._norm = load_vector(ops, head["output_norm"]) * spec.logit_scale
-            self._output = self._embedding if self.is_first and spec.tied_embeddings else ops.load(head["output"])
+            with loading(head.values(), on_gpu):
+                self._norm = load_vector(ops, head["output_norm"]) * spec.logit_scale
+                self._output = self._embedding if self.is_first and spec.tied_embeddings else ops.load(head["output"])
         self._blocks = []
         for layer in layers:
             weights = model.layer(layer)
-            attend = (MlaBlock if spec.latent_heads else GqaBlock)(spec, ops, weights)
-            feed_forward = (DenseBlock if layer in spec.dense_layers else MoeBlock)(spec, ops, weights)
+            with loading(weights.values(), on_gpu):
+                attend = (MlaBlock if spec.latent_heads else GqaBlock)(spec, ops, weights)
+                feed_forward = (DenseBlock if layer in spec.dense_layers else MoeBlock)(spec, ops, weights)
             self._blocks.append((attend, feed_forward))
             progress(len(self._blocks) / len(layers))
 

@@ -1,6 +1,5 @@
 """Parses a GGUF header. `gguf.GGUFReader` takes seconds on a real vocabulary, and every actor reads the header."""
 
-import math
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,88 +9,128 @@ import gguf
 import numpy as np
 
 from ktray.errors import ModelError
+from ktray.weights.file_names import first_shard
 from ktray.weights.mapped import MappedFile
-from ktray.weights.quant import QUANT_TYPES
-from ktray.weights.weight import Weight
+from ktray.weights.quant import FP8, QUANT_TYPES
+from ktray.weights.tensors import Entry, Unreadable
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_TYPES = {t.id: t for t in QUANT_TYPES.values() if t is not FP8}
+_TYPE_NAMES = {t.value: t.name for t in gguf.GGMLQuantizationType}
+
+# A file's size bounds nothing when it is 50 GB. Each of these is several times what any real model has.
+_MAX_HEADER_BYTES = 128 << 20
+_MAX_ENTRIES = 1 << 16  # keys, and tensors
+_MAX_STRINGS = 1 << 21  # in all arrays together
+_MAX_NAME_BYTES = 1 << 10
 _MAX_DIMENSIONS = 4
-_TYPES = {t.id: t for t in QUANT_TYPES.values()}
 
 
 @dataclass(frozen=True)
 class GgufFile:
     metadata: dict[str, Any]  # arrays of strings are lists, and arrays of numbers are NumPy arrays
-    tensors: dict[str, Weight]
+    tensors: dict[str, Entry]
 
 
-def read_gguf(file: MappedFile) -> GgufFile:
-    cursor = _Cursor(file)
-    if cursor.take(4) != b"GGUF":
-        raise ModelError(f"{file.path} is not a GGUF file")
-    version, tensor_count, key_count = (cursor.scalar(code) for code in "IQQ")
-    if version not in (2, 3):
-        raise ModelError(f"{file.path} has GGUF version {version}; ktray reads versions 2 and 3")
-    metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(key_count)}
-
-    entries = []
+def read_gguf(path: Path) -> GgufFile:
+    """One file, which may be a shard."""
+    file = MappedFile.open(path)
+    header = _Header(file)
+    metadata, tensor_count = header.metadata()
+    listed = {}
     for _ in range(tensor_count):
-        name = cursor.string()
-        dimensions = cursor.scalar("I")
-        if dimensions > _MAX_DIMENSIONS:
-            raise ModelError(f"{file.path}: tensor {name[:80]!r} has {dimensions} dimensions; the header is damaged")
-        shape = [cursor.scalar("Q") for _ in range(dimensions)][::-1] or [1]
-        entries.append((name, shape, cursor.scalar("I"), cursor.scalar("Q")))
+        name = header.name()
+        if name in listed:
+            raise header.damaged(f"lists tensor {name} twice")
+        dimensions = header.count("I", f"dimensions for tensor {name}", _MAX_DIMENSIONS)
+        shape = [header.scalar("Q") for _ in range(dimensions)][::-1] or [1]
+        if min(shape) < 1:
+            raise header.damaged(f"gives tensor {name} the shape {tuple(shape)}")
+        listed[name] = shape, header.scalar("I"), header.scalar("Q")
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
-        raise ModelError(f"{file.path} has an alignment of {alignment!r}; it is damaged")
-    start = math.ceil(cursor.offset / alignment) * alignment
+        raise header.damaged(f"has an alignment of {alignment!r:.80}")
+    start = header.offset + -header.offset % alignment
 
-    tensors = {}
-    for name, shape, type_id, offset in entries:
-        if type_id not in _TYPES:
-            raise ModelError(
-                f"{file.path}: tensor {name} has type {_type_name(type_id)}; ktray reads {', '.join(QUANT_TYPES)}"
-            )
-        tensors[name] = file.weight(name, _TYPES[type_id], shape, start + offset)
+    tensors: dict[str, Entry] = {}
+    for name, (shape, type_id, offset) in listed.items():
+        if type_id in _TYPES:
+            tensors[name] = file.weight(name, _TYPES[type_id], shape, start + offset)
+        else:
+            found, known = _TYPE_NAMES.get(type_id, f"number {type_id}"), ", ".join(t.name for t in _TYPES.values())
+            tensors[name] = Unreadable(f"has type {found}; ktray reads {known}, so use another quant")
     return GgufFile(metadata, tensors)
 
 
 def read_gguf_metadata(path: Path) -> dict[str, Any]:
-    return read_gguf(MappedFile(path)).metadata
+    """Of the model that `path` is any shard of. Its tensors need not be there."""
+    return _Header(MappedFile.open(first_shard(path))).metadata()[0]
 
 
-def _type_name(type_id: int) -> str:
-    return next((t.name for t in gguf.GGMLQuantizationType if t == type_id), f"number {type_id}")
-
-
-class _Cursor:
+class _Header:
     def __init__(self, file: MappedFile) -> None:
-        self._path, self._bytes = file.path, file.mapping
+        self._file, self._end = file, min(len(file), _MAX_HEADER_BYTES)
+        self._strings_left = _MAX_STRINGS
         self.offset = 0
 
-    def take(self, count: int) -> bytes:
-        start, self.offset = self.offset, self.offset + count
-        if self.offset > len(self._bytes):
-            raise ModelError(f"{self._path} ends inside its header; it is truncated or damaged")
-        return self._bytes[start : self.offset]
+    def metadata(self) -> tuple[dict[str, Any], int]:
+        """And the number of tensors, whose list comes next."""
+        path = self._file.path
+        if self._file[:4] != b"GGUF":
+            raise ModelError(f"{path} is not a GGUF file; it begins with {self._file[:24]!r}")
+        version = self._take(8)[4:]
+        if int.from_bytes(version, "big") in (2, 3):
+            raise ModelError(f"{path} is a big-endian GGUF, made for IBM Z; download the ordinary, little-endian one")
+        if (number := int.from_bytes(version, "little")) not in (2, 3):
+            raise ModelError(f"{path} has GGUF version {number}; ktray reads versions 2 and 3")
+        tensor_count, metadata = self.count("Q", "tensors", _MAX_ENTRIES), {}
+        for _ in range(self.count("Q", "keys", _MAX_ENTRIES)):
+            key = self.name()
+            if key in metadata:
+                raise self.damaged(f"lists the key {key!r} twice")
+            metadata[key] = self._value(key)
+        return metadata, tensor_count
 
     def scalar(self, code: str) -> Any:
-        return struct.unpack("<" + code, self.take(struct.calcsize(code)))[0]
+        return struct.unpack("<" + code, self._take(struct.calcsize(code)))[0]
 
-    def string(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+    def count(self, code: str, what: str, limit: int) -> int:
+        if (count := self.scalar(code)) > limit:
+            raise self.damaged(f"claims {count:,} {what}")
+        return count
 
-    def value(self, kind: int) -> Any:
+    def name(self) -> str:
+        return self._take(self.count("Q", "bytes for a name", _MAX_NAME_BYTES)).decode(errors="replace")
+
+    def damaged(self, what: str) -> ModelError:
+        return ModelError(f"{self._file.path} is damaged: its header {what}; download it again")
+
+    def _take(self, count: int) -> bytes:
+        start, self.offset = self.offset, self.offset + count
+        if self.offset > self._end:
+            if self.offset > _MAX_HEADER_BYTES:
+                raise self.damaged(f"claims to be {self.offset:,} bytes long or more")
+            raise ModelError(f"{self._file.path} is truncated: it ends inside its header; download it again")
+        return self._file[start : self.offset]
+
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _value(self, key: str) -> Any:
+        kind = self.scalar("I")
         if kind in _SCALARS:
             return self.scalar(_SCALARS[kind])
         if kind == _STRING:
-            return self.string()
-        if kind != _ARRAY:
-            raise ModelError(f"{self._path} has a header value of unknown kind {kind}; it is damaged")
-        kind, count = self.scalar("I"), self.scalar("Q")
-        if kind in _SCALARS:
-            dtype = np.dtype("<" + _SCALARS[kind])
-            return np.frombuffer(self.take(count * dtype.itemsize), dtype)
-        return [self.value(kind) for _ in range(count)]
+            return self._string()
+        if kind == _ARRAY:
+            kind = self.scalar("I")
+            if kind in _SCALARS:
+                dtype = np.dtype("<" + _SCALARS[kind])
+                count = self.count("Q", f"numbers for {key}", _MAX_HEADER_BYTES)
+                return np.frombuffer(self._take(count * dtype.itemsize), dtype)
+            if kind == _STRING:
+                count = self.count("Q", f"strings for {key}", self._strings_left)
+                self._strings_left -= count
+                return [self._string() for _ in range(count)]
+        raise self.damaged(f"has nested arrays for {key}" if kind == _ARRAY else f"gives {key} the unknown kind {kind}")

@@ -1,60 +1,65 @@
-"""Finds a model on disk, downloading it if it is a hub id. A model that is already there needs no network."""
+"""Finds a model on disk, downloading it if it is a hub id."""
 
+import os
 import re
 from pathlib import Path
 
 from ktray.errors import ModelError
-from ktray.weights.checkpoint import safetensors_shards
+from ktray.weights.file_names import first_shard, gguf_models
+from ktray.weights.hub import from_hub
 
-_TEXT_FILES = ["*.json", "*.jinja"]
-_WEIGHT_FILES = ["model*.safetensors"]
+_PIECE = re.compile(r"(.*\.gguf)[.-](?:part\d+of\d+|split-[a-z])")  # cut by `split`, not by `llama-gguf-split`
 
 
 def is_hub_id(model: str) -> bool:
-    return (
-        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) is not None
-        and not model.lower().endswith(".gguf")
-        and not Path(model).exists()
-    )
+    """`org/name`, or `org/name:QUANT`."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:.+)?", model, re.I)) and not os.path.exists(model)
 
 
 def locate_model(model: str, weights: bool = True) -> Path:
-    """A GGUF file or a safetensors folder. Without `weights`, only the config and tokenizer are fetched."""
+    """A GGUF file, the first if it has shards, or a safetensors folder.
+
+    Without `weights`, only the config and tokenizer are fetched, and a folder need hold no more than those.
+    """
     if is_hub_id(model):
-        return _from_hub(model, weights)
-    path = Path(model).expanduser().absolute()
-    if not path.exists():
-        raise ModelError(f"{model} does not exist; give a GGUF file, a safetensors folder or a hub id (org/name)")
-    if path.is_dir() and not any(path.glob("*.safetensors")):
-        ggufs = sorted(path.glob("*.gguf"))
-        if len(ggufs) == 1:
-            return ggufs[0]
-        found = f"{len(ggufs)} GGUF files; name one of them" if ggufs else "no safetensors or GGUF file"
-        raise ModelError(f"{model} holds {found}")
-    return path
+        repository, _, quant = model.partition(":")
+        return from_hub(repository, quant, weights)
+    path = Path(os.path.expanduser(model)).absolute()
+    if not os.path.exists(path):
+        raise ModelError(
+            f"{model} does not exist; give a GGUF file, a model's folder or a hub id (org/name or org/name:QUANT)"
+        )
+    if path.is_dir():
+        return _in_folder(path, weights)
+    _refuse_piece(path)
+    return path.parent if path.suffix == ".safetensors" else first_shard(path)
 
 
-def _from_hub(repository: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-    config = try_to_load_from_cache(repository, "config.json")
-    cached = Path(config).parent if isinstance(config, str) and _is_complete(Path(config).parent) else None
-    if cached and (cached / "tokenizer.json").exists():  # another program may have fetched only the weights
-        return cached
-    try:
-        # Two rounds, so that a cache with every weight in it has the tokenizer too.
-        folder = Path(str(snapshot_download(repository, allow_patterns=_TEXT_FILES)))
-        if weights:
-            snapshot_download(repository, allow_patterns=_WEIGHT_FILES, revision=folder.name)
-    except Exception as error:  # the hub's client lets through those of its HTTP library, which varies
-        if cached:
-            return cached
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise ModelError(f"{repository} is not a local path, and cannot be downloaded: {reason}") from None
-    if weights and not _is_complete(folder):
-        raise ModelError(f"{repository} has no safetensors weights; for a GGUF, download it and give its path")
-    return folder
+def _in_folder(folder: Path, weights: bool) -> Path:
+    models = _models_in(folder) or [model for inner in _visible(folder, "*/") for model in _models_in(inner)]
+    if len(models) == 1:
+        return models[0].parent if models[0].suffix == ".safetensors" else models[0]
+    if not weights and any((folder / name).exists() for name in ("config.json", "tokenizer.json")):
+        return folder
+    if models:
+        names = ", ".join(str(model.relative_to(folder)) for model in models)
+        raise ModelError(f"{folder} holds {len(models)} models; give the path of one of them: {names}")
+    for path in _visible(folder, "*"):
+        _refuse_piece(path)
+    if pickles := _visible(folder, "pytorch_model*.bin") + _visible(folder, "*.pth"):
+        raise ModelError(f"{pickles[0]} is a PyTorch pickle, which can run code; download safetensors or a GGUF")
+    raise ModelError(f"{folder} holds no safetensors or GGUF model" + ("" if weights else ", and no tokenizer.json"))
 
 
-def _is_complete(folder: Path) -> bool:
-    return all(shard.exists() for shard in safetensors_shards(folder))
+def _models_in(folder: Path) -> list[Path]:
+    """One file of each."""
+    return gguf_models(_visible(folder, "*")) + _visible(folder, "*.safetensors")[:1]
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+
+def _refuse_piece(path: Path) -> None:
+    if match := _PIECE.fullmatch(path.name):
+        raise ModelError(f"{path} is a piece of a file; join the pieces with `cat {match[1]}?* > {match[1]}`")

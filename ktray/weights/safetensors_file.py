@@ -1,31 +1,62 @@
 """Maps a safetensors file. The `safetensors` package hands out copies, and none of BF16 without torch."""
 
 import json
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
 
 from ktray.errors import ModelError
+from ktray.weights.fp8 import Fp8Codes
+from ktray.weights.json_file import MAX_JSON_BYTES
 from ktray.weights.mapped import MappedFile
 from ktray.weights.quant import BF16, F16, F32
-from ktray.weights.weight import Weight
+from ktray.weights.tensors import Entry, Unreadable
 
 _TYPES = {t.name: t for t in (BF16, F16, F32)}
+_FP8 = "F8_E4M3"
 
 
-def read_safetensors(file: MappedFile) -> dict[str, Weight]:
-    start = 8 + int.from_bytes(file.mapping[:8], "little")
-    if start > len(file.mapping):
-        raise ModelError(f"{file.path} is truncated, or is not a safetensors file")
-    tensors = {}
+def read_safetensors(file: MappedFile) -> dict[str, Entry]:
+    # Not through the mapping, whose first fault would read megabytes of weights from each of 163 files.
+    with file.path.open("rb") as reader:
+        length = int.from_bytes(reader.read(8), "little")
+        if reader.peek(1)[:1] != b"{":
+            raise ModelError(f"{file.path} is not a safetensors file")
+        if length > MAX_JSON_BYTES:
+            raise ModelError(f"{file.path} claims a header of {length:,} bytes; it is damaged")
+        text = reader.read(length)
+    if len(text) < length:
+        raise ModelError(f"{file.path} is truncated: it ends inside its header; download it again")
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(content := dict(pairs)) < len(pairs):
+            name = Counter(name for name, _ in pairs).most_common(1)[0][0]
+            raise ModelError(f"{file.path} lists {name} twice; it is damaged")
+        return content
+
     try:
-        for name, entry in json.loads(file.mapping[8:start]).items():
-            if name == "__metadata__":
-                continue
-            if entry["dtype"] not in _TYPES:
-                raise ModelError(
-                    f"{file.path}: tensor {name} has type {entry['dtype']}; "
-                    f"from safetensors ktray reads {', '.join(_TYPES)}"
-                )
-            offset = start + entry["data_offsets"][0]
-            tensors[name] = file.weight(name, _TYPES[entry["dtype"]], entry["shape"] or [1], offset)
-    except (ValueError, TypeError, LookupError, AttributeError):
+        header = json.loads(text, object_pairs_hook=without_repeats)
+        header.pop("__metadata__", None)
+        return {name: _entry(file, name, fields, 8 + length) for name, fields in header.items()}
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         raise ModelError(f"{file.path} has a damaged safetensors header") from None
-    return tensors
+
+
+def _entry(file: MappedFile, name: str, fields: dict[str, Any], base: int) -> Entry:
+    dtype, shape, (start, end) = fields["dtype"], fields["shape"] or [1], fields["data_offsets"]
+    file.check_holds(name, base + end)
+    if dtype != _FP8 and dtype not in _TYPES:
+        return Unreadable(f"has type {dtype}; from safetensors ktray reads {', '.join(_TYPES)} and {_FP8}")
+    if len(shape) > 8 or min(shape) < 0:  # also raises for what is no number, before it can be multiplied
+        raise ValueError(shape)
+    size = math.prod(shape) * (1 if dtype == _FP8 else _TYPES[dtype].block_bytes)
+    if start < 0 or end - start != size:
+        raise ModelError(
+            f"{file.path}: tensor {name} of shape {tuple(shape)} needs {size:,} bytes, "
+            f"but lies from {start:,} to {end:,}; the header is damaged"
+        )
+    if dtype == _FP8:
+        return Fp8Codes(np.ndarray(shape, np.uint8, file, base + start))
+    return file.weight(name, _TYPES[dtype], shape, base + start)

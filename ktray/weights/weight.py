@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from ktray.weights.quant import F16, F32, QuantType
+from ktray.weights.quant import F16, F32, FP8, QuantType
+
+Index = int | slice | tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,16 @@ class Weight:
         """In memory, once loaded."""
         return self.data.size
 
-    def __getitem__(self, index: int | slice | tuple[slice, ...]) -> "Weight":
+    @property
+    def usable_in_place(self) -> bool:
+        """Whether the CPU's kernels can read it where it lies."""
+        return True
+
+    def stored(self) -> tuple[np.ndarray, ...]:
+        """The arrays that loading it reads."""
+        return (self.data,)
+
+    def __getitem__(self, index: Index) -> "Weight":
         """Index the leading dimensions."""
         return Weight(self.type, self.data[index])
 
@@ -44,6 +55,12 @@ class Weight:
         """[rows, columns] -> [parts, rows / parts, columns]."""
         return Weight(self.type, self.data.reshape(parts, -1, self.data.shape[-1]))
 
+    def copy_to(self, memory: np.ndarray) -> "Weight":
+        """`memory` is uint8 [nbytes]."""
+        data = memory.reshape(self.data.shape)
+        data[...] = self.data
+        return Weight(self.type, data)
+
     def transposed(self) -> "Weight":
         """A copy with the last two dimensions swapped. Only for float types."""
         elements = self.data.view(f"u{self.type.block_bytes}")
@@ -51,4 +68,16 @@ class Weight:
 
     def to_floats(self) -> np.ndarray:
         """A float32 copy. Meant for small tensors."""
-        return np.array(gguf.dequantize(np.ascontiguousarray(self.data), gguf.GGMLQuantizationType(self.type.id)))
+        data = np.ascontiguousarray(self.data)
+        if self.type == FP8:
+            blocks = data.reshape(-1, FP8.block_bytes)
+            return (_e4m3_values()[blocks[:, : FP8.block_size]] * blocks.view(np.float32)[:, -1:]).reshape(self.shape)
+        return np.array(gguf.dequantize(data, gguf.GGMLQuantizationType(self.type.id)))
+
+
+def _e4m3_values() -> np.ndarray:
+    """By code: a sign, four bits of exponent with a bias of 7, and three of mantissa. There is no infinity."""
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    values = np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
+    values[-1] = np.nan
+    return np.concatenate([values, -values]).astype(np.float32)

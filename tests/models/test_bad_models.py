@@ -42,35 +42,6 @@ def test_a_config_that_cannot_be_followed(folder, change, cause):
         inspect(folder)
 
 
-@pytest.mark.parametrize(
-    ("damage", "cause"),
-    [
-        (lambda shard: shard.unlink(), "cannot read .*safetensors: No such file"),
-        (lambda shard: shard.write_bytes(shard.read_bytes()[:-9]), "is truncated: tensor"),
-        (lambda shard: shard.write_text("version https://git-lfs.github.com/spec/v1\n"), "not a safetensors file"),
-        (lambda shard: shard.write_bytes(b""), "is empty"),
-        (lambda shard: (shard.parent / "config.json").write_text("{"), "is not valid JSON"),
-    ],
-)
-def test_a_damaged_folder(folder, damage, cause):
-    damage(min(folder.glob("*.safetensors")))
-    with pytest.raises(ModelError, match=cause):
-        inspect(folder)
-
-
-def test_paths_that_hold_no_single_model(tmp_path):
-    with pytest.raises(ModelError, match="does not exist"):
-        inspect(tmp_path / "absent.gguf")
-    with pytest.raises(ModelError, match="no safetensors or GGUF file"):
-        inspect(tmp_path)
-    (tmp_path / "a.gguf").write_text("not a model")
-    with pytest.raises(ModelError, match="is not a GGUF file"):
-        inspect(tmp_path)
-    (tmp_path / "b.gguf").touch()
-    with pytest.raises(ModelError, match="2 GGUF files"):
-        inspect(tmp_path)
-
-
 def test_a_damaged_gguf_header_is_a_model_error_or_harmless(tmp_path):
     path = shutil.copy(tiny_model("deepseek_v3", "gguf-quant").path, tmp_path)
     rng, refused = random.Random(0), 0

@@ -1,0 +1,135 @@
+"""Downloads from the Hugging Face hub only what a model needs. A model that is in the cache needs no network."""
+
+import contextlib
+import glob
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ktray.errors import ModelError
+from ktray.weights.file_names import gguf_models, gguf_shards, quant_name, set_name
+from ktray.weights.safetensors_folder import read_config, safetensors_shards
+
+
+class _HubError(ModelError):
+    """The hub cannot be reached, or refuses."""
+
+
+def from_hub(repository: str, quant: str, weights: bool) -> Path:
+    """With `quant`, the first shard of that GGUF. Without, a folder."""
+    return _gguf(repository, quant, weights) if quant else _folder(repository, weights)
+
+
+def _gguf(repository: str, quant: str, weights: bool) -> Path:
+    def needed(first: Path) -> list[Path]:
+        return gguf_shards(first) if weights else [first]
+
+    for snapshot in _snapshots(repository):
+        found = _matching(quant, gguf_models(path.relative_to(snapshot) for path in snapshot.rglob("*")))
+        if len(found) == 1 and all(path.exists() for path in needed(snapshot / found[0])):
+            return snapshot / found[0]
+    models = gguf_models(_listing(repository))
+    if not models:
+        raise ModelError(f"{repository} has no GGUF model; leave out ':{quant}', or name a repository of GGUF files")
+    found = _matching(quant, models)
+    if len(found) != 1:
+        problem = f"{len(found)} models that are {quant}" if found else f"no quant {quant}"
+        raise ModelError(f"{repository} has {problem}; after the colon, give one of {_choices(found or models)}")
+    return _download(repository, needed(found[0])) / found[0]
+
+
+def _matching(quant: str, models: list[Path]) -> list[Path]:
+    """Whole names only, so that the answer is the same among the cached files as among all."""
+
+    def names(model: Path) -> set[str]:
+        spellings = (quant_name(model), set_name(model), _full_name(model), model.name, str(model))
+        return {name.upper() for name in spellings}
+
+    exact = [model for model in models if _full_name(model).upper() == quant.upper()]
+    return exact or [model for model in models if quant.upper() in names(model)]
+
+
+def _choices(models: list[Path]) -> str:
+    quants = [quant_name(model) for model in models]
+    names = (q if q and quants.count(q) == 1 else _full_name(model) for q, model in zip(quants, models, strict=True))
+    return ", ".join(sorted(names))
+
+
+def _full_name(model: Path) -> str:
+    return str(model.parent / set_name(model))
+
+
+def _folder(repository: str, weights: bool) -> Path:
+    usable = [snapshot for snapshot in _snapshots(repository) if _holds_model(snapshot, weights)]
+    for snapshot in usable:
+        # Another program may have fetched only the config, or only the weights.
+        if (snapshot / "tokenizer.json").exists() and (weights or (snapshot / "tokenizer_config.json").exists()):
+            return snapshot
+    try:
+        return _download_folder(repository, weights)
+    except _HubError:
+        if usable:
+            return usable[0]
+        raise
+
+
+def _download_folder(repository: str, weights: bool) -> Path:
+    files = _listing(repository)
+    text = [f for f in files if f.suffix == ".jinja" or (f.suffix == ".json" and len(f.parts) == 1)]
+    if not any(file.suffix == ".safetensors" for file in files):
+        if (models := gguf_models(files)) and (weights or Path("tokenizer.json") not in files):
+            raise ModelError(f"{repository} holds GGUF files; write {repository}:QUANT with one of {_choices(models)}")
+        if weights or not text:
+            raise ModelError(f"{repository} has no safetensors or GGUF model")
+    # config.json comes after the other text, so a cache that has it was not interrupted before the chat template.
+    config = Path("config.json")
+    folder = _download(repository, [file for file in text if file != config] or text)
+    if config in text:
+        _download(repository, [config], folder.name)
+    if weights:
+        read_config(folder)  # refuses AWQ and the like before hundreds of gigabytes are fetched
+        _download(repository, [shard.relative_to(folder) for shard in safetensors_shards(folder)], folder.name)
+    return folder
+
+
+def _holds_model(snapshot: Path, weights: bool) -> bool:
+    return (snapshot / "config.json").exists() and (not weights or all(map(Path.exists, safetensors_shards(snapshot))))
+
+
+def _snapshots(repository: str) -> list[Path]:
+    """The cached revisions, main first. Fetching one quant of an updated repository leaves the others in old ones."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+    try:
+        main = (cache / "refs/main").read_text().strip()
+        return sorted((cache / "snapshots").iterdir(), key=lambda path: (path.name != main, -path.stat().st_mtime))
+    except OSError:
+        return []
+
+
+def _listing(repository: str) -> list[Path]:
+    from huggingface_hub import HfApi
+
+    with _explained(repository):
+        return [Path(file.rfilename) for file in HfApi().model_info(repository).siblings or []]
+
+
+def _download(repository: str, files: Iterable[Path], revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [glob.escape(str(file)) for file in files]
+    with _explained(repository):
+        return Path(str(snapshot_download(repository, allow_patterns=patterns, revision=revision)))
+
+
+@contextlib.contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    from huggingface_hub.errors import RepositoryNotFoundError
+
+    try:
+        yield
+    except Exception as error:  # the hub's client lets through those of its HTTP library, which varies
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        if isinstance(error, RepositoryNotFoundError):
+            reason = "the hub has no such repository, or it is private or gated (then run `hf auth login`)"
+        raise _HubError(f"{repository} is not a local path, and cannot be downloaded: {reason}") from None
