@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from ktray.api import openai
 from ktray.api.errors import ApiError
-from ktray.api.service import Service
+from ktray.api.service import Defaults, Service
 from ktray.chat.codec import Codec
 from ktray.errors import UnavailableError
 from ktray.messages.generation import EngineClient
@@ -16,10 +16,10 @@ from ktray.messages.generation import EngineClient
 _PROTOCOLS = (openai.add_routes,)
 
 
-def create_app(engine: EngineClient, codec: Codec, model_name: str) -> FastAPI:
+def create_app(engine: EngineClient, codec: Codec, model_name: str, defaults: Defaults | None = None) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    service = Service(engine, codec, model_name)
+    service = Service(engine, codec, model_name, defaults or Defaults())
     for add_routes in _PROTOCOLS:
         add_routes(app, service)
 

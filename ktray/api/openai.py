@@ -12,7 +12,6 @@ from ktray.api.body import Fields, Text, check_unicode, parse_body
 from ktray.api.endpoint import Reply, generation_endpoint
 from ktray.api.errors import ApiError
 from ktray.api.service import Chat, Delta, Query, Service
-from ktray.messages.generation import Sampling
 
 # Fields that would change the answer and are not built, each with the values that ask for nothing.
 _NOT_BUILT: dict[str, tuple[Any, ...]] = {
@@ -60,12 +59,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
 def _chat(body: bytes, model_name: str) -> tuple[Query, Reply]:
     request = parse_body(body, _ChatRequest)
     messages = [message.for_template() for message in request.messages]
-    return request.query(Chat(messages), default_max_tokens=None), _ChatReply(request, model_name)
+    return request.query(Chat(messages), usual_max_tokens=None), _ChatReply(request, model_name)
 
 
 def _completion(body: bytes, model_name: str) -> tuple[Query, Reply]:
     request = parse_body(body, _CompletionRequest)
-    return request.query(request.prompt, default_max_tokens=16), _CompletionReply(request, model_name)
+    return request.query(request.prompt, usual_max_tokens=16), _CompletionReply(request, model_name)
 
 
 def _content(value: Any) -> str:
@@ -131,9 +130,9 @@ _Stop = Annotated[str, Field(max_length=256)]
 
 
 class _Request(Fields):
-    temperature: float = Field(1.0, ge=0, le=1_000_000)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)
+    temperature: float | None = Field(None, ge=0, le=1_000_000)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
     seed: int = Field(default_factory=lambda: secrets.randbits(64))
     stop: Annotated[list[_Stop], Field(max_length=64), BeforeValidator(_listed)] = Field([])
     max_tokens: int | None = Field(None, ge=1)
@@ -154,10 +153,18 @@ class _Request(Fields):
                 raise ApiError(f"{name} is not supported; leave it out{way_out}", name, "unsupported_parameter")
         return body
 
-    def query(self, prompt: Chat | str | list[int], default_max_tokens: int | None) -> Query:
-        sampling = Sampling(self.temperature, max(self.top_k, 0), self.top_p, self.seed % 2**64)
-        max_tokens = self.max_completion_tokens or self.max_tokens or default_max_tokens
-        return Query(prompt, sampling, max_tokens, self.stop, self.ignore_eos)
+    def query(self, prompt: Chat | str | list[int], usual_max_tokens: int | None) -> Query:
+        return Query(
+            prompt,
+            seed=self.seed % 2**64,
+            temperature=self.temperature,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stops=self.stop,
+            ignore_eos=self.ignore_eos,
+            usual_max_tokens=usual_max_tokens,
+        )
 
 
 class _ChatRequest(_Request):

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from ktray.api.errors import ApiError
 from ktray.chat.codec import Codec
@@ -11,6 +11,7 @@ from ktray.chat.template import Message
 from ktray.chat.text_stream import TextStream
 from ktray.errors import UnavailableError
 from ktray.messages.generation import EngineClient, EngineLimits, FinishReason, Request, Sampling
+from ktray.settings import Settings
 
 # Samplers work in float32, where a smaller temperature or top_p may round to zero.
 _GREEDY_BELOW = 1e-6
@@ -23,11 +24,41 @@ class Chat:
 
 @dataclass(frozen=True)
 class Query:
+    """None leaves the choice to the server's `Defaults`."""
+
     prompt: Chat | str | Sequence[int]
-    sampling: Sampling
-    max_tokens: int | None = None  # None: all the room left in the context
+    seed: int
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
     stops: Sequence[str] = ()
     ignore_eos: bool = False
+    usual_max_tokens: int | None = None  # the protocol's default, if the server has none; None: all the room left
+
+
+@dataclass(frozen=True)
+class Defaults:
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    max_tokens: int | None = None  # also the ceiling
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Defaults":
+        return cls(**settings.model_dump(include={field.name for field in fields(cls)}, exclude_none=True))
+
+    def sampling(self, query: Query) -> Sampling:
+        return Sampling(
+            self.temperature if query.temperature is None else query.temperature,
+            self.top_k if query.top_k is None else query.top_k,
+            self.top_p if query.top_p is None else query.top_p,
+            query.seed,
+        )
+
+    def token_limit(self, query: Query, room: int) -> int:
+        wanted = query.max_tokens or self.max_tokens or query.usual_max_tokens or room
+        return min(wanted, self.max_tokens or room, room)
 
 
 @dataclass(frozen=True)
@@ -42,9 +73,9 @@ class Delta:
 
 
 class Service:
-    def __init__(self, engine: EngineClient, codec: Codec, model_name: str) -> None:
+    def __init__(self, engine: EngineClient, codec: Codec, model_name: str, defaults: Defaults) -> None:
         self.model_name = model_name
-        self._engine, self._codec = engine, codec
+        self._engine, self._codec, self._defaults = engine, codec, defaults
 
     async def limits(self) -> EngineLimits:
         """Asked for each request, since a restarted engine plans afresh, and one that is loading must be noticed."""
@@ -52,16 +83,16 @@ class Service:
 
     def prepare(self, query: Query, limits: EngineLimits) -> AsyncGenerator[Delta, None]:
         """Tokenises and checks, which can take seconds: call it in a thread. Iterating starts the engine."""
+        prompt = self._prompt(query.prompt, limits)
+        stream = self._codec.chat_stream if isinstance(query.prompt, Chat) else self._codec.text_stream
         try:
-            text = self._codec.text_stream(query.stops)
+            text = stream(query.stops, prompt)
         except TextError as error:
             raise ApiError(str(error), "stop") from None
-        prompt = self._prompt(query.prompt, limits)
-        room = limits.context_length - len(prompt)
         request = Request(
             prompt,
-            min(query.max_tokens or room, room),
-            _simplest(query.sampling, limits.vocab_size),
+            self._defaults.token_limit(query, room=limits.context_length - len(prompt)),
+            _simplest(self._defaults.sampling(query), limits.vocab_size),
             frozenset() if query.ignore_eos else self._codec.end_tokens,
         )
         return self._deltas(request, text)

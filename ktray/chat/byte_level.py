@@ -12,6 +12,8 @@ class Splitting:
 
     patterns: tuple[str, ...]
     nfc: bool = False
+    whole_words: bool = False  # a part that is a token is taken as it is, whatever the merges would make of it
+    add_bos: bool | None = None  # for a GGUF that does not say
 
 
 # A run of spaces leaves its last one to the word that follows.
@@ -25,11 +27,27 @@ _CASED_LETTER = (
     r"\x{ab30}-\x{ab6f}\x{10570}-\x{105bf}\x{10d40}-\x{10d8f}\x{16e40}-\x{1dfff}]]"
 )
 
-_GPT2 = (rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}",)
-_QWEN2 = (
-    rf"(?i:{_CONTRACTIONS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
-    rf"|{_LINE_ENDS}|{_SPACES}",
-)
+_WORD_START = r"[^\r\n\p{L}\p{N}]?"
+_PUNCTUATION = r" ?[^\s\p{L}\p{N}]+"
+
+
+def _by_word(digits: str) -> tuple[str]:
+    word = rf"(?i:{_CONTRACTIONS})|{_WORD_START}\p{{L}}+"
+    return (rf"{word}|{digits}|{_PUNCTUATION}[\r\n]*|{_LINE_ENDS}|{_SPACES}",)
+
+
+def _by_case(excluding: str = "", ending: str = "") -> str:
+    """A word ends where small letters give way to capitals. Letters without a case count as both."""
+    capital, small = (rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}{excluding}]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+    return f"{_WORD_START}{capital}*{small}+{ending}|{_WORD_START}{capital}+{small}*{ending}"
+
+
+_GPT2 = (rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+|{_PUNCTUATION}|{_SPACES}",)
+_QWEN2 = _by_word(r"\p{N}")
+_LLAMA3 = _by_word(r"\p{N}{1,3}")
+_TEKKEN = (rf"{_by_case()}|\p{{N}}|{_PUNCTUATION}[\r\n/]*|{_LINE_ENDS}|{_SPACES}",)
+_KIMI_WORD = _by_case(r"&&[^\p{Han}]", f"(?i:{_CONTRACTIONS})?")
+_KIMI = (rf"\p{{Han}}+|{_KIMI_WORD}|\p{{N}}{{1,3}}|{_PUNCTUATION}[\r\n]*|{_LINE_ENDS}|{_SPACES}",)
 _DEEPSEEK_LLM = (
     r"[\r\n]",
     rf"\s?{_CASED_LETTER}+",
@@ -51,13 +69,24 @@ _DEEPSEEK_V3 = (
 SPLITTINGS = {
     "deepseek-llm": Splitting(_DEEPSEEK_LLM),
     "deepseek-v3": Splitting(_DEEPSEEK_V3),
-    "qwen2": Splitting(_QWEN2, nfc=True),
-    "refact": Splitting(_GPT2),
+    "kimi-k2": Splitting(_KIMI, whole_words=True),
+    "glm4": Splitting(_LLAMA3, whole_words=True),
+    **dict.fromkeys(("chatglm-bpe", "dbrx", "smaug-bpe"), Splitting(_LLAMA3)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Splitting(_LLAMA3, whole_words=True, add_bos=True)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(_QWEN2, nfc=True)),
+    **dict.fromkeys(("refact", "gpt-2"), Splitting(_GPT2)),
+    **dict.fromkeys(("smollm", "starcoder"), Splitting((r"\p{N}", *_GPT2))),
+    **dict.fromkeys(("tekken", "pixtral"), Splitting(_TEKKEN, whole_words=True, add_bos=True)),
 }
 
 # A visible Latin-1 character stands for its own byte; the other bytes take the code points from 256 on.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE)}
+_FROM_LATIN1 = {byte: point for point, byte in _TO_LATIN1.items()}
+
+
+def spell(data: bytes) -> str:
+    return data.decode("latin-1").translate(_FROM_LATIN1)
 
 
 def spelt_bytes(token: str) -> bytes:
@@ -67,13 +96,12 @@ def spelt_bytes(token: str) -> bytes:
         return token.encode()
 
 
-def build_tokenizer(tokens: Sequence[str], merges: Sequence[str], splitting: Splitting) -> Tokenizer:
-    """A merge is two tokens with a space between them."""
+def build_tokenizer(tokens: Sequence[str], merges: list[tuple[str, str]], splitting: Splitting) -> Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(ids, [merge.partition(" ")[::2] for merge in merges]))
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
     if splitting.nfc:
         tokenizer.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spell])
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
     return tokenizer

@@ -1,60 +1,143 @@
 """A model's way from text to tokens and back."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from ktray.chat.errors import TextError
-from ktray.chat.from_folder import read_folder_vocabulary
-from ktray.chat.from_gguf import read_gguf_vocabulary
+from ktray.chat.from_folder import read_folder, read_folder_conventions, read_tokenizer_json
+from ktray.chat.from_gguf import GgufTokenizer
+from ktray.chat.overrides import locate_tokenizer, read_chat_template
 from ktray.chat.template import ChatTemplate, Message
 from ktray.chat.text_stream import TextStream
-from ktray.chat.vocabulary import Vocabulary
+from ktray.chat.thinking import THINKING_ON, open_tag, with_open_block
+from ktray.chat.vocabulary import Conventions, Vocabulary
+from ktray.errors import ModelError
+from ktray.settings import Settings
+
+# A GGUF has room for three end tokens and often names one, so the others are known by spelling.
+_END_SPELLINGS = {
+    *("<|endoftext|>", "<|im_end|>", "</s>"),
+    *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),  # Llama 3
+    *("<|user|>", "<|observation|>"),  # GLM ends its turn by starting the next
+    *("[EOS]", "[EOT]"),  # Kimi
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek
+}
+_TAIL_TOKENS = 16  # enough for a think tag spelt byte by byte, and the line ends after it
 
 
 class Codec:
-    """Safe to share between threads. Its methods raise `TextError` for what this model cannot do."""
+    """Safe to share between threads. Its methods raise `TextError` for what this model cannot do.
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.end_tokens = vocabulary.end_tokens
-        self._vocabulary = vocabulary
-        source = vocabulary.chat_template
-        self._template = ChatTemplate(source, vocabulary.named_tokens) if source else None
+    Without a vocabulary, the model is served for token ids alone.
+    """
+
+    def __init__(self, conventions: Conventions, vocabulary: Vocabulary | None, force_think: bool = False) -> None:
+        self.end_tokens = conventions.end_tokens
+        self._vocabulary, self._force_think = vocabulary, force_think
+        self._bos: int | None = None
+        self._bos_text = conventions.named_tokens.get("bos_token")
+        self._template: ChatTemplate | None = None
+        if vocabulary is None:
+            return
+        tokenizer, named = vocabulary.tokenizer, conventions.named_tokens
+        ids = {name: index for name, token in named.items() if (index := tokenizer.token_to_id(token)) is not None}
+        added = tokenizer.get_added_tokens_decoder()
+        self.end_tokens |= {index for index, token in added.items() if token.content in _END_SPELLINGS}
+        if "eos_token" in ids:
+            self.end_tokens |= {ids["eos_token"]}
+        if conventions.add_bos:
+            self._bos = ids.get("bos_token")
+        if conventions.chat_template:
+            self._template = ChatTemplate(conventions.chat_template, {**named, **(THINKING_ON if force_think else {})})
 
     def encode(self, text: str) -> list[int]:
         """A whole prompt. If the model wants a BOS, one is put first unless the text begins with it."""
         # Unlike `encode`, the batch methods release the GIL.
         (encoding,) = self._tokenizer("text prompts").encode_batch_fast([text], add_special_tokens=False)
-        tokens, bos = encoding.ids, self._vocabulary.bos
-        return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
+        tokens = encoding.ids
+        return tokens if self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         self._tokenizer("chat messages")
         if self._template is None:
-            raise TextError("this model has no chat template; send a prompt to /v1/completions instead")
-        return self.encode(self._template.render(messages))
+            raise TextError(
+                "this model has no chat template; start the server with --chat-template, or send a prompt to "
+                "/v1/completions"
+            )
+        text = self._template.render(messages)
+        if self._bos_text and text.lstrip().startswith(self._bos_text):
+            text = text.lstrip()  # a blank line at the top of a template would hide its BOS, and bring a second
+        return self.encode(with_open_block(text) if self._force_think else text)
 
-    def text_stream(self, stops: Sequence[str] = ()) -> TextStream:
-        """A decoder for one answer."""
+    def text_stream(self, stops: Sequence[str] = (), prompt: Sequence[int] = ()) -> TextStream:
+        """A decoder for one text that continues `prompt`, or that starts afresh after a control token."""
+        return self._stream(stops, starts_text=not prompt or not self._piece(prompt[-1]))
+
+    def chat_stream(self, stops: Sequence[str], prompt: Sequence[int]) -> TextStream:
+        """A decoder for one answer. A think tag that ends the prompt is repeated, since clients look for the pair."""
+        opening = open_tag(b"".join(map(self._piece, prompt[-_TAIL_TOKENS:])).decode(errors="replace"))
+        return self._stream(stops, starts_text=not opening, opening=opening)
+
+    def _stream(self, stops: Sequence[str], starts_text: bool, opening: str = "") -> TextStream:
         if any(stops):
             self._tokenizer("stop strings")
-        return TextStream(self._piece, stops)
+        drop_space = starts_text and self._vocabulary is not None and self._vocabulary.leading_space
+        return TextStream(self._piece, stops, opening, drop_space)
 
     def _piece(self, token: int) -> bytes:
-        if self._vocabulary.tokenizer is None:
+        if self._vocabulary is None:
             return b"%d " % token
         pieces = self._vocabulary.pieces
         return pieces[token] if token < len(pieces) else b""  # embeddings are often padded beyond the tokenizer
 
     def _tokenizer(self, purpose: str) -> Tokenizer:
-        if self._vocabulary.tokenizer is None:
+        if self._vocabulary is None:
             raise TextError(
-                f"{purpose} need a tokenizer, and this model has none; it takes token ids, at /v1/completions"
+                f"{purpose} need a tokenizer, and this model has none; start the server with --tokenizer, or send "
+                "token ids to /v1/completions"
             )
         return self._vocabulary.tokenizer
 
 
-def load_codec(path: Path) -> Codec:
+def load_codec(path: Path, settings: Settings | None = None) -> Codec:
     """`path` is a safetensors folder or a GGUF file."""
-    return Codec(read_folder_vocabulary(path) if path.is_dir() else read_gguf_vocabulary(path))
+    template = read_chat_template(settings.chat_template) if settings and settings.chat_template else None
+    conventions, vocabulary = _replaced(path, settings.tokenizer) if settings and settings.tokenizer else _read(path)
+    if template:
+        if vocabulary is None:
+            raise ModelError(f"--chat-template needs a tokenizer, and {path} has none; add --tokenizer")
+        conventions = replace(conventions, chat_template=template)
+    return Codec(conventions, vocabulary, force_think=bool(settings and settings.force_think))
+
+
+def _read(path: Path) -> tuple[Conventions, Vocabulary | None]:
+    if path.is_dir():
+        return read_folder(path)
+    if path.suffix.lower() == ".json":
+        return read_tokenizer_json(path, Conventions())
+    header = GgufTokenizer(path)
+    return header.conventions(), header.vocabulary()
+
+
+def _replaced(path: Path, name: str) -> tuple[Conventions, Vocabulary]:
+    """The model's own tokenizer is not built: that ktray cannot is a reason to replace it."""
+    own = read_folder_conventions(path) if path.is_dir() else GgufTokenizer(path).conventions()
+    new, vocabulary = _read(locate_tokenizer(name))
+    if vocabulary is None:
+        raise ModelError(f"--tokenizer {name} holds no tokenizer; give one that does, or leave the option out")
+    if own.model_size and len(vocabulary.pieces) > own.model_size:
+        raise ModelError(
+            f"--tokenizer {name} has {len(vocabulary.pieces):,} tokens, but the vocabulary of {path} has "
+            f"{own.model_size:,}; it belongs to another model"
+        )
+    conventions = Conventions(
+        own.end_tokens | new.end_tokens,
+        {**own.named_tokens, **new.named_tokens},
+        own.add_bos if new.add_bos is None else new.add_bos,
+        new.chat_template or own.chat_template,
+        own.model_size,
+    )
+    return conventions, vocabulary

@@ -1,70 +1,117 @@
-"""Reads the vocabulary in a GGUF header."""
+"""Reads the tokenizer in a GGUF header."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gguf import TokenType
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 
-from ktray.chat.byte_level import SPLITTINGS, Splitting, build_tokenizer, spelt_bytes
-from ktray.chat.vocabulary import Vocabulary
+from ktray.chat import byte_level, sentencepiece
+from ktray.chat.byte_level import SPLITTINGS
+from ktray.chat.merges import merges_by_rank
+from ktray.chat.vocabulary import Conventions, Vocabulary, added_piece
 from ktray.errors import ModelError
 from ktray.weights.gguf_file import read_gguf_metadata
 
 _PREFIX = "tokenizer.ggml."
 # GGUF's name for a token's role, and the name by which a chat template knows it.
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-# A GGUF has room for one EOS where a generation config lists several, so the others are known by spelling.
-_END_SPELLINGS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>"}
+_SENTENCEPIECE_DEFAULTS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True}
+_WAY_OUT = "give --tokenizer the original model's hub id, folder or tokenizer.json"
 
 
-def read_gguf_vocabulary(path: Path) -> Vocabulary:
-    metadata = read_gguf_metadata(path)
-    keys = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
-    end_tokens = {keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in keys}
-    if keys.get("model") in (None, "none", "no_vocab"):
-        return Vocabulary(frozenset(end_tokens))
+class GgufTokenizer:
+    def __init__(self, path: Path) -> None:
+        self._path, self._metadata = path, read_gguf_metadata(path)
+        self._model = self._get("model", str)
+        self._tokens = self._strings("tokens")
 
-    splitting = _splitting(path, keys)
-    if "tokens" not in keys:
-        raise ModelError(f"{path} names a tokenizer but has no {_PREFIX}tokens")
-    tokens: list[str] = keys["tokens"]
-    types = keys["token_type"].tolist() if "token_type" in keys else [TokenType.NORMAL] * len(tokens)
-    if len(types) != len(tokens):
-        raise ModelError(f"{path} has {len(tokens):,} tokens but {len(types):,} token types; it is damaged")
-    try:
-        tokenizer = build_tokenizer(tokens, keys.get("merges", []), splitting)
-    except Exception as error:  # `tokenizers` raises nothing narrower
-        raise ModelError(f"{path} has a damaged tokenizer: {error}") from None
+    def conventions(self) -> Conventions:
+        """Readable even where the tokenizer is of an unknown kind."""
+        ids = {role: self._get(f"{role}_token_id", int) for role in (*_ROLES, "eot", "eom")}
+        known = {role: index for role, index in ids.items() if index is not None and index >= 0}
+        texts = {role: self._tokens[index] for role, index in known.items() if index < len(self._tokens)}
+        splitting = SPLITTINGS.get(self._get("pre", str))
+        template = self._metadata.get("tokenizer.chat_template")
+        size = self._metadata.get(f"{self._metadata.get('general.architecture')}.vocab_size")
+        return Conventions(
+            frozenset(known[role] for role in ("eos", "eot", "eom") if role in known),
+            {name: texts[role] for role, name in _ROLES.items() if role in texts},
+            add_bos=self._get("add_bos_token", bool, splitting.add_bos if splitting else None),
+            chat_template=template if isinstance(template, str) else None,
+            model_size=size if isinstance(size, int) else len(self._tokens) or None,
+        )
 
-    added, pieces = [], []
-    for index, (token, kind) in enumerate(zip(tokens, types, strict=True)):
-        if kind == TokenType.NORMAL:
-            pieces.append(spelt_bytes(token))
-            continue
-        pieces.append(token.encode() if kind == TokenType.USER_DEFINED else b"")
-        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN):
-            added.append(AddedToken(token, normalized=False))
-        if kind == TokenType.CONTROL and token in _END_SPELLINGS:
-            end_tokens.add(index)
-    tokenizer.add_tokens(added)
+    def vocabulary(self) -> Vocabulary | None:
+        if self._model in (None, "none", "no_vocab"):
+            return None
+        if self._model not in ("gpt2", "llama"):
+            raise ModelError(
+                f"{self._path} has a {self._model!r} tokenizer, and ktray reads 'gpt2' (byte-level BPE) and 'llama' "
+                f"(SentencePiece); {_WAY_OUT}"
+            )
+        if not self._tokens:
+            raise ModelError(f"{self._path} names a tokenizer but has no {_PREFIX}tokens; {_WAY_OUT}")
+        kinds = self._per_token("token_type", "token types", np.full(len(self._tokens), TokenType.NORMAL))
+        ordinary = {token: index for index, token in enumerate(self._tokens) if kinds[index] == TokenType.NORMAL}
+        if self._model == "gpt2":
+            return self._finish(self._byte_level(ordinary), kinds, byte_level.spelt_bytes, leading_space=False)
+        scores, space = self._per_token("scores", "scores", np.empty(0)), self._get("add_space_prefix", bool, True)
+        tokenizer = sentencepiece.build_tokenizer(self._tokens, {t: scores[i] for t, i in ordinary.items()}, space)
+        return self._finish(tokenizer, kinds, sentencepiece.spelt_bytes, space)
 
-    ids = {name: keys.get(f"{role}_token_id", -1) for role, name in _ROLES.items()}
-    named_tokens = {name: tokens[index] for name, index in ids.items() if 0 <= index < len(tokens)}
-    return Vocabulary(
-        frozenset(end_tokens),
-        tokenizer,
-        pieces,
-        bos=ids["bos_token"] if keys.get("add_bos_token") and "bos_token" in named_tokens else None,
-        chat_template=metadata.get("tokenizer.chat_template"),
-        named_tokens=named_tokens,
-    )
+    def _byte_level(self, ordinary: dict[str, int]) -> Tokenizer:
+        name = self._get("pre", str, "default")
+        if name not in SPLITTINGS:
+            raise ModelError(
+                f"{self._path} needs the pre-tokenizer {name!r}, and ktray has {', '.join(sorted(SPLITTINGS))}; "
+                + _WAY_OUT
+            )
+        merges = [merge.partition(" ")[::2] for merge in self._strings("merges")]
+        if not merges and name == "kimi-k2":  # its ids are tiktoken's ranks, so a file may leave them out
+            merges = merges_by_rank(ordinary)
+        try:
+            return byte_level.build_tokenizer(self._tokens, merges, SPLITTINGS[name])
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            raise ModelError(f"{self._path} has a damaged tokenizer: {error}; {_WAY_OUT}") from None
 
+    def _finish(
+        self, tokenizer: Tokenizer, kinds: list[int], spelt_bytes: Callable[[str], bytes], leading_space: bool
+    ) -> Vocabulary:
+        added, pieces = [], []
+        for token, kind in zip(self._tokens, kinds, strict=True):
+            if kind in (TokenType.NORMAL, TokenType.BYTE):
+                pieces.append(spelt_bytes(token))
+            elif kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN):
+                pieces.append(added_piece(token, control=kind != TokenType.USER_DEFINED))
+                added.append(AddedToken(token, normalized=False))
+            else:
+                pieces.append(b"")
+        while pieces and kinds[len(pieces) - 1] == TokenType.UNUSED:  # padding, up to this file's embedding
+            pieces.pop()
+        tokenizer.add_tokens(added)
+        return Vocabulary(tokenizer, pieces, leading_space)
 
-def _splitting(path: Path, keys: dict[str, Any]) -> Splitting:
-    if keys["model"] != "gpt2":
-        raise ModelError(f"{path} has a {keys['model']!r} tokenizer; ktray reads only 'gpt2' (byte-level BPE)")
-    name = keys.get("pre", "default")
-    if name not in SPLITTINGS:
-        raise ModelError(f"{path} needs the pre-tokenizer {name!r}; ktray has {', '.join(SPLITTINGS)}")
-    return SPLITTINGS[name]
+    def _get(self, key: str, kind: type, default: Any = None) -> Any:
+        value = self._metadata.get(_PREFIX + key)
+        if value is None:
+            return (
+                _SENTENCEPIECE_DEFAULTS[key] if key in _SENTENCEPIECE_DEFAULTS and self._model == "llama" else default
+            )
+        if not isinstance(value, kind):
+            raise ModelError(f"{self._path} is damaged: {_PREFIX}{key} is of type {type(value).__name__}")
+        return value
+
+    def _strings(self, key: str) -> list[str]:
+        values = self._get(key, list, [])
+        if values and not isinstance(values[0], str):
+            raise ModelError(f"{self._path} is damaged: {_PREFIX}{key} does not hold strings")
+        return values
+
+    def _per_token(self, key: str, what: str, default: np.ndarray) -> list[Any]:
+        values = self._get(key, np.ndarray, default)
+        if len(values) != len(self._tokens):
+            raise ModelError(f"{self._path} has {len(self._tokens):,} tokens but {len(values):,} {what}; {_WAY_OUT}")
+        return values.tolist()

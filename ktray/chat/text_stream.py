@@ -10,16 +10,29 @@ class TextStream:
     The work per token does not grow with the length of the answer.
     """
 
-    def __init__(self, piece: Callable[[int], bytes], stops: Sequence[str]) -> None:
+    def __init__(
+        self, piece: Callable[[int], bytes], stops: Sequence[str], opening: str = "", drop_space: bool = False
+    ) -> None:
+        """`opening` goes first, and is not searched for stops. `drop_space` removes one space that begins the text."""
         self.stopped = False  # a stop string has appeared, and the text ended just before it
-        self._piece = piece
+        self._piece, self._opening, self._drop_space = piece, opening, drop_space
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
         self._stops = [stop for stop in stops if stop]
         self._beginnings = {stop[:length] for stop in stops for length in range(1, len(stop))}
         self._held = ""
 
     def push(self, token: int) -> str:
-        text = self._decode(self._piece(token))
+        piece = self._piece(token)
+        if self._drop_space and piece:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        opening, self._opening = self._opening, ""
+        return opening + self._release(self._decode(piece))
+
+    def finish(self) -> str:
+        """What was held for a stop string that never came. An unfinished character is dropped."""
+        return self._opening + self._held
+
+    def _release(self, text: str) -> str:
         if not self._stops:
             return text
         text = self._held + text
@@ -29,7 +42,3 @@ class TextStream:
         safe = next((index for index in range(len(text)) if text[index:] in self._beginnings), len(text))
         self._held = text[safe:]
         return text[:safe]
-
-    def finish(self) -> str:
-        """What was held for a stop string that never came. An unfinished character is dropped."""
-        return self._held

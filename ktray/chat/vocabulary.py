@@ -5,12 +5,27 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
+from ktray.chat.thinking import THINK_TAGS
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What still holds of a model when its tokenizer is replaced. None is what the files do not say."""
+
+    end_tokens: frozenset[int] = frozenset()
+    named_tokens: Mapping[str, str] = field(default_factory=dict)  # "eos_token" and the like, for the template
+    add_bos: bool | None = None
+    chat_template: str | None = None
+    model_size: int | None = None  # the rows of the embedding
+
 
 @dataclass(frozen=True)
 class Vocabulary:
-    end_tokens: frozenset[int]
-    tokenizer: Tokenizer | None = None  # None: the model is served for token ids alone
-    pieces: Sequence[bytes] = ()  # by id, the UTF-8 that a token adds to an answer; empty for control tokens
-    bos: int | None = None  # set only if prompts must begin with it
-    chat_template: str | None = None
-    named_tokens: Mapping[str, str] = field(default_factory=dict)  # "eos_token" and the like, for the template
+    tokenizer: Tokenizer
+    pieces: Sequence[bytes]  # by id, the UTF-8 that a token adds to an answer
+    leading_space: bool = False  # encoding puts a space before a text, which is no part of it
+
+
+def added_piece(token: str, control: bool) -> bytes:
+    """Control tokens are hidden, but without its tags a think block could not be told from the answer."""
+    return b"" if control and token not in THINK_TAGS else token.encode()

@@ -27,6 +27,9 @@ def serve(
     scratch = fork_under_watchdog()
     status = 1
     try:
+        from ktray.chat.overrides import with_portable_overrides
+
+        settings = with_portable_overrides(settings)
         settings = _join(settings, address, verbose) if address else _embed(settings, host, port, scratch, verbose)
         interrupt_on_signals()  # Ray has put in a handler of its own
 
@@ -56,7 +59,7 @@ def _embed(settings: Settings, host: str, port: int, scratch: Path, verbose: boo
     _check_port(host, port)
     path, hardware = locate_model(settings.model), probe_hardware()
     plan = make_plan(settings, Model(path, settings.rope_scaling), hardware)
-    load_codec(path)
+    load_codec(path, settings)
     print("Starting Ray", file=sys.stderr)
     os.environ.update(embedded_environment(scratch))
 

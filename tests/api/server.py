@@ -87,9 +87,9 @@ class Server:
 
 
 @contextmanager
-def serve(codec):
+def serve(codec, defaults=None):
     engine = ScriptedEngine()
-    runner = uvicorn.Server(uvicorn.Config(create_app(engine, codec, "org/tiny"), log_config=None))
+    runner = uvicorn.Server(uvicorn.Config(create_app(engine, codec, "org/tiny", defaults), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = Server(engine, codec, listener.getsockname()[1])
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)

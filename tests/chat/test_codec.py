@@ -69,7 +69,7 @@ def test_a_folder_ends_on_the_tokens_of_all_three_configs(tmp_path):
 
 
 def test_a_gguf_ends_on_eos_eot_eom_and_well_known_control_tokens(tmp_path):
-    tokens = [*byte_tokens(), "<|endoftext|>", "</s>", "<|im_end|>"]
+    tokens = [*byte_tokens(), "<|endoftext|>", "[EOS]", "<|fim|>"]
     path = write_gguf(tmp_path / "model.gguf", tokens=tokens, eot_token_id=1, eom_token_id=2)
     assert load_codec(path).end_tokens == {1, 2, 256, EOS}
 
@@ -88,9 +88,12 @@ def test_a_model_without_a_tokenizer_speaks_token_ids(tmp_path, model):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"pre": "tekken"}, "pre-tokenizer 'tekken'.*refact"),
+        ({"pre": "viking"}, "pre-tokenizer 'viking'.*refact.*--tokenizer"),
         ({"pre": None}, "pre-tokenizer 'default'"),
-        ({"model": "llama"}, "'llama' tokenizer"),
+        ({"model": "t5"}, "'t5' tokenizer.*--tokenizer"),
+        ({"model": "llama"}, "259 tokens but 0 scores"),
+        ({"tokens": [1, 2]}, "damaged: tokenizer.ggml.tokens"),
+        ({"eos_token_id": "2"}, "damaged: tokenizer.ggml.eos_token_id"),
         ({"tokens": None}, "no tokenizer.ggml.tokens"),
         ({"token_type": [1]}, "259 tokens but 1 token types"),
         ({"merges": ["no such"]}, "damaged tokenizer"),
@@ -117,7 +120,7 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, name, content):
         load_codec(tmp_path)
 
 
-def test_a_tokenizer_that_is_not_byte_level_is_refused(tmp_path):
+def test_a_tokenizer_of_another_kind_is_refused(tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.decoder = decoders.WordPiece()
     with pytest.raises(ModelError, match="WordPiece"):
