@@ -1,7 +1,7 @@
 """A stage's side of the expert exchange. The model sees this interface, however the shards are reached."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from torch import Tensor
@@ -18,6 +18,14 @@ class ExpertClient(Protocol):
         self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile
     ) -> None:
         """Add the routed experts' weighted results. `meanwhile` runs while the shards compute."""
+
+
+class ExpertExchange(ExpertClient, Protocol):
+    def step(self, captured: bool) -> AbstractContextManager[None]:
+        """Surrounds a forward pass, which has finished without error once this ends."""
+
+    def close(self) -> None:
+        """Must be called before the mailboxes are released."""
 
 
 class NoExperts:

@@ -25,7 +25,7 @@ _BUSY_TILES = 192
 
 
 class _Product(ctypes.Structure):
-    """See kernels/gpu/product.cuh."""
+    """See kernels/gpu/product.cu."""
 
     _fields_ = (
         ("weights", ctypes.c_void_p * _WEIGHTS_PER_LAUNCH),
@@ -50,10 +50,10 @@ class TypeKernels:
     def __init__(self, quant: QuantType) -> None:
         decoder = "ktray::" + quant.name.replace("_", "")
         self.embed = Kernel("rows.cu", f"ktray::embed<{decoder}>")
-        self.gemv = {n: Kernel("gemv.cu", f"ktray::gemv<{decoder}, {n}>") for n in _GEMV_TOKENS}
+        self.gemv = {n: Kernel("product.cu", f"ktray::gemv<{decoder}, {n}>") for n in _GEMV_TOKENS}
         # Tensor cores would round an F32 weight.
         tiles = () if quant == F32 else _GEMM_TILES
-        self.gemm = {n: Kernel("gemm.cu", f"ktray::gemm<{decoder}, {n}>") for n in tiles}
+        self.gemm = {n: Kernel("product.cu", f"ktray::gemm<{decoder}, {n}>") for n in tiles}
 
     def all(self) -> list[Kernel]:
         return [self.embed, *self.gemv.values(), *self.gemm.values()]
@@ -105,12 +105,17 @@ def _launch(kernels: TypeKernels, product: _Product, heads: int) -> None:
         tile = large if busy else small
         kernels.gemm[tile]((_count(rows, tile), _count(tokens, tile), heads), 256, product)
     else:
-        teams = _count(rows, _ROWS_PER_TEAM)
-        team = _team_size(teams * heads, product.columns)
-        teams_per_block = max(1, 128 // team)
+        blocks, threads = gemv_shape(rows, product.columns, heads)
         step = next((n for n in _GEMV_TOKENS if n >= tokens), _GEMV_TOKENS[-1])
-        grid = (_count(teams, teams_per_block), _count(tokens, step), heads)
-        kernels.gemv[step](grid, (team, teams_per_block), product)
+        kernels.gemv[step]((blocks, _count(tokens, step), heads), threads, product)
+
+
+def gemv_shape(rows: int, columns: int, matrices: int) -> tuple[int, tuple[int, int]]:
+    """How many blocks cover one matrix, and the dimensions of each."""
+    teams = _count(rows, _ROWS_PER_TEAM)
+    team = _team_size(teams * matrices, columns)
+    teams_per_block = max(1, 128 // team)
+    return _count(teams, teams_per_block), (team, teams_per_block)
 
 
 def _team_size(teams: int, columns: int) -> int:

@@ -128,7 +128,7 @@ def _three(dimensions: Dimensions) -> tuple[int, ...]:
 
 
 class Kernel:
-    """One `__global__` function, named as in C++: Kernel("gemv.cu", "ktray::gemv<ktray::Q4K, 1>")."""
+    """One `__global__` function, named as in C++: Kernel("product.cu", "ktray::gemv<ktray::Q4K, 1>")."""
 
     def __init__(self, file: str, name: str) -> None:
         self.file = file

@@ -1,9 +1,7 @@
 """Chooses the back ends for a stage's device. The GPU's are imported only when there is one."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
@@ -11,21 +9,13 @@ from ktray.attention.base import Attention
 from ktray.attention.cpu import CpuAttention
 from ktray.errors import PlanError
 from ktray.exchange.mailbox import Mailbox
-from ktray.experts.client import CpuExpertClient, ExpertClient
+from ktray.experts.client import CpuExpertClient, ExpertExchange
 from ktray.ops.base import Ops
 from ktray.ops.cpu import CpuOps
 from ktray.planner.plan import DeploymentPlan
 from ktray.weights.quant import QuantType
 
 _NO_GPU_WAY_OUT = "install ktray[cuda], or use --device cpu"
-
-
-class ExpertExchange(ExpertClient, Protocol):
-    def step(self, captured: bool) -> AbstractContextManager[None]:
-        """Surrounds a forward pass, which has finished without error once this ends."""
-
-    def close(self) -> None:
-        """Must be called before the mailboxes are released."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ktray.ops import nvrtc
+from ktray.ops import cuda_experts, nvrtc
 from ktray.ops.cuda import kernels_for
 from ktray.weights.quant import IQ2_XXS, QUANT_TYPES
 
@@ -39,7 +39,7 @@ def sources(tmp_path, monkeypatch):
 )
 def test_every_kernel_compiles_for_sm_86_within_its_shared_memory(types):
     """Decoders are not templates, so any one type's kernels show that all of them parse."""
-    kernels = {(kernel.file, kernel.name) for kernel in kernels_for(types)}
+    kernels = {(kernel.file, kernel.name) for kernel in kernels_for(types) + cuda_experts.kernels_for(types)}
     # Any one kernel of a file brings with it all those that are not templates.
     for path in nvrtc.SOURCES.glob("*.cu"):
         if path.name not in {file for file, _ in kernels}:

@@ -1,5 +1,6 @@
-// Products with a few tokens, in float32.
-#include "product.cuh"
+// Products with a few tokens, in float32. `Job` says where the operands are, as `Product` does.
+#pragma once
+
 #include "quant.cuh"
 
 namespace ktray {
@@ -9,8 +10,8 @@ constexpr int kMostThreads = 256;
 
 // A team of blockDim.x threads, a power of two, shares out the columns of four rows. Large teams keep every
 // multiprocessor busy on a small matrix. Grid: (teams / blockDim.y, tokens / kTokens, heads).
-template <class Type, int kTokens>
-__global__ void __launch_bounds__(kMostThreads) gemv(const Product p) {
+template <class Type, int kTokens, class Job>
+__device__ inline void gemv_block(const Job& p) {
   constexpr int kSums = kRowsPerTeam * kTokens;
   const int first_row = (blockIdx.x * blockDim.y + threadIdx.y) * kRowsPerTeam;
   const int first_token = blockIdx.y * kTokens;

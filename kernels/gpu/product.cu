@@ -1,7 +1,6 @@
-// What the matrix-vector and matrix-matrix kernels compute: y = scale x W^T, for head blockIdx.z.
-#pragma once
-
-#include "common.cuh"
+// Products with stored weights: y = scale x W^T, for head blockIdx.z.
+#include "gemm.cuh"
+#include "gemv.cuh"
 
 namespace ktray {
 
@@ -34,5 +33,15 @@ struct Product {
     *out = accumulate ? fmaf(sum, scale, *out) : sum * scale;
   }
 };
+
+template <class Type, int kTokens>
+__global__ void __launch_bounds__(kMostThreads) gemv(const Product p) {
+  gemv_block<Type, kTokens>(p);
+}
+
+template <class Type, int kTile>
+__global__ void __launch_bounds__(kThreads, 2) gemm(const Product p) {
+  gemm_block<Type, kTile>(p);
+}
 
 }  // namespace ktray

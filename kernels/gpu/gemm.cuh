@@ -1,5 +1,7 @@
 // Products with many tokens, on tensor cores. Weights are decoded one tile at a time into shared memory.
-#include "product.cuh"
+// `Job` says where the operands are, as `Product` does.
+#pragma once
+
 #include "quant.cuh"
 
 namespace ktray {
@@ -26,8 +28,8 @@ struct alignas(16) TileRow {
 };
 
 // Both loaders give zeros past the last column.
-template <class Type, int kTile>
-__device__ inline void load_inputs(const Product& p, int first_token, int first_column, TileRow* tile) {
+template <class Type, int kTile, class Job>
+__device__ inline void load_inputs(const Job& p, int first_token, int first_column, TileRow* tile) {
   constexpr int kPerRow = kDepth / 4;
   const int column = threadIdx.x % kPerRow * 4;
   const bool inside = first_column + column < p.columns;
@@ -40,8 +42,8 @@ __device__ inline void load_inputs(const Product& p, int first_token, int first_
   }
 }
 
-template <class Type, int kTile>
-__device__ inline void load_weights(const Product& p, int first_row, int first_column, TileRow* tile) {
+template <class Type, int kTile, class Job>
+__device__ inline void load_weights(const Job& p, int first_row, int first_column, TileRow* tile) {
   constexpr int kPerRow = kDepth / kUnit;
   const int column = threadIdx.x % kPerRow * kUnit;
   const bool inside = first_column + column < p.columns;
@@ -61,8 +63,8 @@ __device__ inline void load_weights(const Product& p, int first_row, int first_c
 
 // A block computes kTile tokens by kTile rows, its warps in two by four. Two blocks share a multiprocessor, so
 // that one loads while the other multiplies. Grid: (rows / kTile, tokens / kTile, heads).
-template <class Type, int kTile>
-__global__ void __launch_bounds__(kThreads, 2) gemm(const Product p) {
+template <class Type, int kTile, class Job>
+__device__ inline void gemm_block(const Job& p) {
   constexpr int kTokenSteps = kTile / 2 / 16, kRowSteps = kTile / 4 / 16;
   __shared__ TileRow inputs[kTile], weights[kTile];
   const int first_token = blockIdx.y * kTile, first_row = blockIdx.x * kTile;

@@ -1,0 +1,75 @@
+"""Routed experts that stay on a stage's GPU, in their stored types."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktray.errors import PlanError
+from ktray.experts.client import ExpertExchange, Meanwhile
+from ktray.experts.resident_scratch import tokens_at_once
+from ktray.experts.slices import Expert
+from ktray.ops.base import Matrix, Ops
+from ktray.ops.cuda_experts import SortedPairs, kernels_for
+from ktray.ops.nvrtc import load_all
+from ktray.weights.quant import QuantType
+from ktray.weights.weight import Weight
+
+
+class ResidentExperts:
+    """An `ExpertExchange` that computes the layers it holds, and passes the rest on to `others`."""
+
+    def __init__(self, ops: Ops, others: ExpertExchange) -> None:
+        self._ops, self._others = ops, others
+        self._layers: dict[int, list[Matrix]] = {}
+
+    def prepare(self, types: Iterable[QuantType]) -> None:
+        """Compile and load kernels before any weight is read. Otherwise `add_layer` does."""
+        load_all(kernels_for(types))
+
+    def add_layer(self, layer: int, experts: Sequence[Expert]) -> None:
+        """Copies the weights to the GPU, and keeps no reference to them."""
+        kinds = list(zip(*experts, strict=True))
+        for name, weights in zip(Expert._fields, kinds, strict=True):
+            if len(found := {f"{weight.type.name} {list(weight.shape)}" for weight in weights}) > 1:
+                raise PlanError(
+                    f"the {name} matrices of layer {layer}'s experts differ ({', '.join(sorted(found))}), "
+                    "so they cannot stay on a GPU; leave the layer out of --gpu-expert-layers"
+                )
+        self.prepare(weight.type for weight in experts[0])
+        self._layers[layer] = [self._stack(weights) for weights in kinds]
+
+    def step(self, captured: bool) -> AbstractContextManager[None]:
+        return self._others.step(captured)
+
+    def add_to(
+        self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile
+    ) -> None:
+        if layer not in self._layers:
+            self._others.add_to(residual, layer, x, ids, weights, meanwhile)
+            return
+        if meanwhile:
+            meanwhile()
+        step = tokens_at_once(ids.shape[1])
+        for first in range(0, len(x), step):
+            part = slice(first, first + step)
+            self._add_part(residual[part], layer, x[part], ids[part], weights[part])
+
+    def close(self) -> None:
+        self._others.close()
+        self._layers.clear()
+
+    def _add_part(self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        gate, up, down = self._layers[layer]
+        pairs = SortedPairs(ids, [gate, up, down])
+        inner = self._ops.swiglu(pairs.multiply(x, [gate, up], x_by_token=True))
+        pairs.add_to(residual, pairs.multiply(inner, [down], x_by_token=False), weights)
+
+    def _stack(self, weights: Sequence[Weight]) -> Matrix:
+        quant, (rows, columns) = weights[0].type, weights[0].shape
+        data = torch.empty(len(weights), rows, quant.row_bytes(columns), dtype=torch.uint8, device=self._ops.device)
+        for slot, weight in zip(data, weights, strict=True):
+            slot.copy_(torch.from_numpy(np.array(weight.data, order="C")))  # torch takes only writable arrays
+        return Matrix(quant, data, rows, columns)

@@ -1,0 +1,144 @@
+"""Experts that stay on the GPU, against NumPy in float64."""
+
+import numpy as np
+import pytest
+import torch
+
+from ktray.errors import PlanError
+from ktray.experts.cuda_client import CudaExpertClient
+from ktray.experts.resident import ResidentExperts
+from ktray.experts.resident_scratch import scratch_bytes, tokens_at_once
+from ktray.experts.slices import Expert
+from ktray.ops.cuda import CudaOps
+from ktray.ops.cuda_experts import kernels_for
+from ktray.ops.nvrtc import load_all
+from ktray.weights.quant import BF16, F16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
+from tests.support.blocks import random_weight
+
+pytestmark = pytest.mark.gpu
+
+# Relative errors of a token's result. On tensor cores six operands are rounded to bfloat16's eight bits, each
+# by 0.002 of itself in the mean, and the activation passes some of that on twice.
+FLOAT32, BFLOAT16 = 2e-5, 0.01
+
+
+@pytest.fixture(scope="module")
+def ops():
+    ops = CudaOps()
+    load_all(kernels_for(QUANT_TYPES.values()))  # side by side, which is quicker than test by test
+    return ops
+
+
+def hold(ops, experts):
+    resident = ResidentExperts(ops, CudaExpertClient([], 0, register=True))
+    resident.add_layer(3, experts)
+    return resident
+
+
+def random_experts(types, count, hidden=256, width=256):
+    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    stacks = [
+        random_weight(quant, count, *shape, seed=seed, size=shape[1] ** -0.5)
+        for seed, (quant, shape) in enumerate(zip(types, shapes, strict=True))
+    ]
+    return [Expert(*(stack[number] for stack in stacks)) for number in range(count)]
+
+
+def random_call(experts, tokens, top_k, seed=0):
+    """Low numbers are chosen far more often, so that some experts fill several tiles and some get no token."""
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((tokens, experts[0].gate.shape[1]), np.float32)
+    ids = np.argsort(rng.gumbel(size=(tokens, len(experts))) - np.linspace(0, 8, len(experts)))[:, -top_k:]
+    return x, ids.astype(np.int32), rng.uniform(0.1, 1, (tokens, top_k)).astype(np.float32)
+
+
+def run(ops, resident, call):
+    x, ids, weights = (torch.from_numpy(array).to(ops.device) for array in call)
+    residual = torch.zeros_like(x)
+    with resident.step(captured=False):
+        resident.add_to(residual, 3, x, ids, weights, None)
+    return residual.cpu().numpy()
+
+
+def assert_matches(result, experts, call, tolerance):
+    x, ids, weights = call
+    expected = np.zeros(x.shape)
+    for number in np.unique(ids):
+        tokens, choices = np.nonzero(ids == number)
+        gate, up, down = (weight.to_floats().astype(np.float64).T for weight in experts[number])
+        gated = x[tokens] @ gate
+        expected[tokens] += weights[tokens, choices, None] * (gated / (1 + np.exp(-gated)) * (x[tokens] @ up)) @ down
+    errors = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    # One token's error scatters about the mean, but a misplaced row's would be near 1.
+    assert errors.mean() < tolerance
+    assert errors.max() < 5 * tolerance
+
+
+@pytest.mark.parametrize("quant", QUANT_TYPES.values(), ids=QUANT_TYPES)
+def test_experts_of_every_type_decode_and_prefill(ops, quant):
+    experts = random_experts([quant] * 3, 5)
+    resident = hold(ops, experts)
+    for tokens, tolerance in [(2, FLOAT32), (70, FLOAT32 if quant == F32 else BFLOAT16)]:
+        call = random_call(experts, tokens, 2)
+        assert_matches(run(ops, resident, call), experts, call, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("types", "hidden", "width"),
+    [([Q4_K, Q6_K, Q8_0], 512, 96), ([F16, Q8_0, Q6_K], 160, 256), ([Q8_0, F32, BF16], 32, 32)],
+)
+@pytest.mark.parametrize("tokens", [1, 3, 65])
+def test_gate_up_and_down_may_differ_in_type(ops, types, hidden, width, tokens):
+    experts = random_experts(types, 7, hidden, width)
+    call = random_call(experts, tokens, 3)
+    assert_matches(run(ops, hold(ops, experts), call), experts, call, FLOAT32 if tokens == 1 else BFLOAT16)
+
+
+@pytest.mark.parametrize("count", [6, 512])
+def test_a_long_chunk_is_taken_in_parts_and_gives_the_same_bits_each_time(ops, count):
+    experts = random_experts([Q8_0] * 3, count, 64, 96)
+    resident, call = hold(ops, experts), random_call(experts, tokens_at_once(6) + 100, 6)
+    result = run(ops, resident, call)
+    assert_matches(result, experts, call, BFLOAT16)
+    np.testing.assert_array_equal(run(ops, resident, call), result)
+
+
+@pytest.mark.parametrize(("tokens", "tolerance"), [(1, FLOAT32), (4, FLOAT32), (20, BFLOAT16)])
+def test_a_graph_follows_the_choices_of_each_replay(ops, tokens, tolerance):
+    experts = random_experts([Q4_K, Q4_K, Q6_K], 8)
+    resident = hold(ops, experts)
+    inputs = [torch.from_numpy(array).to(ops.device) for array in random_call(experts, tokens, 2)]
+    residual = torch.zeros_like(inputs[0])
+    replay = ops.capture(lambda: resident.add_to(residual, 3, *inputs, None) or residual)
+    for seed in (1, 2, 3):
+        call = random_call(experts, tokens, 2, seed)
+        for tensor, array in zip(inputs, call, strict=True):
+            tensor.copy_(torch.from_numpy(array))
+        residual.zero_()
+        assert_matches(replay().cpu().numpy(), experts, call, tolerance)
+
+
+def test_only_held_layers_are_added_and_shared_experts_run_once_in_each(ops):
+    experts = random_experts([Q8_0] * 3, 4)
+    resident, call = hold(ops, experts), random_call(experts, 1, 2)
+    inputs = [torch.from_numpy(array).to(ops.device) for array in call]
+    residual = torch.zeros_like(inputs[0])
+    for layer in (2, 3, 4):
+        resident.add_to(residual, layer, *inputs, lambda: residual.add_(1 / 64))
+    assert_matches(residual.cpu().numpy() - 3 / 64, experts, call, FLOAT32)
+
+
+def test_the_scratch_space_is_as_planned(ops):
+    experts = random_experts([Q8_0] * 3, 8, 1024, 512)
+    resident, tokens = hold(ops, experts), 2 * tokens_at_once(4)
+    inputs = [torch.from_numpy(array).to(ops.device) for array in random_call(experts, tokens, 4)]
+    residual = torch.zeros_like(inputs[0])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    resident.add_to(residual, 3, *inputs, None)
+    assert 0.5 < (torch.cuda.max_memory_allocated() - before) / scratch_bytes(tokens, 1024, 512, 4) <= 1
+
+
+def test_a_layer_whose_experts_differ_is_refused(ops):
+    with pytest.raises(PlanError, match=r"up matrices of layer 3.*Q4_K.*Q8_0"):
+        hold(ops, random_experts([Q8_0] * 3, 1) + random_experts([Q8_0, Q4_K, Q8_0], 1))
