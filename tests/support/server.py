@@ -62,13 +62,16 @@ class Server:
         self.scratch = Path(self._folder.name)  # its TMPDIR
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*command, "serve", str(model), "--port", str(port), *map(str, options)],
+            [*command, *self.arguments(str(model), str(port), [*map(str, options)])],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=os.environ | {"TMPDIR": str(self.scratch)} | (env or {}),
             cwd=cwd,
             start_new_session=True,
         )
+
+    def arguments(self, model, port, options):
+        return ["serve", model, "--port", port, *options]
 
     def __enter__(self):
         return self

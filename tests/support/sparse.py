@@ -24,7 +24,7 @@ def write_sparse(folder, name):
     return write_split(folder / name, shape, matrix_type, shards)
 
 
-def write_split(stem, shape, matrix_type, shards, content=None):
+def write_split(stem, shape, matrix_type, shards, content=None, tokenizer=True):
     """As `llama-gguf-split` does it: only the first shard has the settings and the vocabulary.
 
     `matrix_type(name)` names a matrix's type; vectors and routers are F32. `content(name, dimensions, type)`
@@ -41,7 +41,8 @@ def write_split(stem, shape, matrix_type, shards, content=None):
         writer = gguf.GGUFWriter(path, shape.architecture)
         if index == 0:
             _add_settings(writer, shape)
-            _add_vocabulary(writer, shape)
+            if tokenizer:
+                _add_vocabulary(writer, shape)
         else:
             writer.kv_data[0].clear()
         writer.add_uint16("split.no", index)

@@ -1,0 +1,1 @@
+"""`ktray ktransformers`: runs a command line that was written for KTransformers' server."""

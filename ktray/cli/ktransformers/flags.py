@@ -1,0 +1,73 @@
+"""The flags of KTransformers' server, v0.2 and v0.3, by what becomes of them."""
+
+# Each sets one field of `Settings`.
+CARRIED = {
+    "gguf_path": "model",
+    "model_name": "model_name",
+    "cpu_infer": "expert_threads",
+    "cache_lens": "kv_tokens",
+    "length": "context_length",
+    "max_new_tokens": "max_tokens",
+    "chunk_size": "chunk_size",
+    "max_batch_size": "max_batch_size",
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "force_think": "force_think",
+    "use_cuda_graph": "cuda_graphs",
+}
+
+# What these become depends on the model, or is an option of the command and not of `Settings`.
+INTERPRETED = {"model_path", "optimize_config_path", "host", "port", "log_level"}
+
+_NO_PREFIX_CACHE = "ktray has no prefix cache yet, so every prompt is computed in full"
+EXPLAINED = {
+    "architectures": "the model's files name their architecture",
+    "backend_type": "ktray has one back end, which batches requests",
+    "device": "the rule file or the planner chooses the GPUs",
+    "fast_safetensors": "ktray has one way of reading weights",
+    "cache_q4": "the KV cache is 16-bit",
+    "cache_8bit": "ktray has no 8-bit KV cache yet; the cache is 16-bit",
+    "page_size": "ktray's KV pages always hold 16 tokens",
+    "web": "ktray has no web page yet; point a chat client at /v1",
+    "tp": "ktray splits a model by layers, not by tensors",
+    "cpu_memory_size_GB": _NO_PREFIX_CACHE,
+    "kvc2_config_dir": _NO_PREFIX_CACHE,
+    "memory_gpu_only": _NO_PREFIX_CACHE,
+    "utilization_percentage": _NO_PREFIX_CACHE,
+}
+
+WITHOUT_COUNTERPART = {
+    # loading
+    *("gpu_split", "load_q4", "low_mem", "no_flash_attn", "q4_gguf_path", "experts_per_token", "rope_alpha"),
+    *("rope_scale", "draft_gguf_path", "draft_model_dir", "draft_model_path", "no_draft_scale", "ngram_decoding"),
+    # scheduling
+    *("batch_size", "max_chunk_size", "max_response_tokens", "paged", "sched_strategy", "total_context"),
+    # sampling
+    *("ban_strings", "dynamic_temperature", "frequency_penalty", "healing", "json_mode", "presence_penalty"),
+    *("repetition_penalty", "skew", "smoothing_factor", "top_a", "typical"),
+    # chatting in a terminal
+    *("amnesia", "botname", "mode", "modes", "no_code_formatting", "print_timings", "prompt_file"),
+    *("response_chunk", "system_prompt", "username"),
+    # logs, and the web page's store
+    *("backup_count", "log_dir", "log_file", "assistant_store_dir", "file_upload_dir", "web_cross_domain"),
+    *("db_database", "db_host", "db_name", "db_pool_size", "db_port", "db_type", "user_algorithm", "user_secret_key"),
+}
+
+# Going on without these would leave a server open that its owner believes protected.
+_NO_TLS = "ktray has no TLS yet, and would serve plain HTTP"
+REFUSED = {
+    "api_key": "ktray cannot check an API key yet, and would answer anyone",
+    "ssl_keyfile": _NO_TLS,
+    "ssl_certfile": _NO_TLS,
+}
+
+ALIASES = {
+    "model_dir": "model_path",
+    "optimize_rule_path": "optimize_config_path",
+    "chunk_prefill_size": "chunk_size",
+    "type": "backend_type",
+}
+
+# Every spelling, and the flag that it stands for.
+SPELLINGS = {name: name for name in (*CARRIED, *INTERPRETED, *EXPLAINED, *WITHOUT_COUNTERPART, *REFUSED)} | ALIASES
