@@ -55,7 +55,11 @@ void Attention::gqa(int layer, const View& qkv, const float* q_norm, const float
   const Kernels& table = kernels();
   const auto norm_and_rotate = [&](int token, int head, const float* norm, float* to) {
     const float* x = qkv.row(token) + head * dim;
-    if (norm) table.rms_norm(x, norm, eps, dim, to);
+    if (norm) {
+      table.rms_norm(x, norm, eps, dim, to);
+    } else {
+      std::copy(x + shape_.rope_dim, x + dim, to + shape_.rope_dim);
+    }
     rotate(token, norm ? to : x, to);
   };
 

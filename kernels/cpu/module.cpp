@@ -92,7 +92,15 @@ void bind_ops(nb::module_& module) {
       },
       WithoutGil());
   module.def(
-      "swiglu", [](Pool& pool, View x, View out) { submit([=, &pool] { swiglu(pool, x, out); }); }, WithoutGil());
+      "add_bias",
+      [](Pool& pool, View x, Address bias) { submit([=, &pool] { add_bias(pool, x, at<float>(bias)); }); },
+      WithoutGil());
+  module.def(
+      "swiglu",
+      [](Pool& pool, View x, Address openness, View out) {
+        submit([=, &pool] { swiglu(pool, x, at<float>(openness), out); });
+      },
+      WithoutGil());
 
   nb::class_<Routing>(module, "Routing").def(nb::init<int, bool, bool, float, int, int, int>());
   module.def(

@@ -1,6 +1,8 @@
 // Operations that treat each token's row on its own. ktray/ops/base.py says what they compute.
 #pragma once
 
+#include <cmath>
+
 #include "cpu/matrix.h"
 #include "cpu/pool.h"
 #include "cpu/view.h"
@@ -26,10 +28,20 @@ inline void rms_norm(Pool& pool, const View& x, const float* weight, float eps, 
   pool.for_rows(x.tokens, x.columns, [&](int token) { kernel(x.row(token), weight, eps, x.columns, out.row(token)); });
 }
 
-inline void swiglu(Pool& pool, const View& x, const View& out) {
+inline void add_bias(Pool& pool, const View& x, const float* bias) {
+  const auto kernel = kernels().add_scaled;
+  pool.for_rows(x.tokens, x.columns, [&](int token) { kernel(bias, 1, x.columns, x.row(token)); });
+}
+
+// `openness` may be null.
+inline void swiglu(Pool& pool, const View& x, const float* openness, const View& out) {
   const auto kernel = kernels().swiglu;
   pool.for_rows(x.tokens, x.columns, [&](int token) {
-    kernel(x.row(token), x.row(token) + out.columns, out.columns, out.row(token));
+    float* row = out.row(token);
+    kernel(x.row(token), x.row(token) + out.columns, out.columns, row);
+    if (!openness) return;
+    const float factor = 1 / (1 + std::exp(-openness[token]));
+    for (int column = 0; column < out.columns; ++column) row[column] *= factor;
   });
 }
 

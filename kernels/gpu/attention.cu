@@ -38,7 +38,9 @@ __device__ inline void store(u16* __restrict__ out, const Head& head, int size) 
   for (int i = threadIdx.x; i < size; i += kWarp) out[i] = saturate_to_half(head[i]);
 }
 
-__device__ inline void store_rotated(u16* __restrict__ out, const Head& head, const Rope& rope, int token) {
+// Channels beyond the pairs are stored as they are.
+__device__ inline void store_rotated(u16* __restrict__ out, const Head& head, int size, const Rope& rope, int token) {
+  for (int i = 2 * rope.pairs + threadIdx.x; i < size; i += kWarp) out[i] = saturate_to_half(head[i]);
   const float position = (float)rope.positions[token];
   for (int pair = threadIdx.x; pair < rope.pairs; pair += kWarp) {
     const int first = rope.interleaved ? 2 * pair : pair;
@@ -53,16 +55,16 @@ __device__ inline void store_rotated(u16* __restrict__ out, const Head& head, co
 
 // Grid: (tokens, (heads + 2 kv_heads) / blockDim.y). The caches are [slots, kv_heads, head size].
 __global__ void gqa_store(u16* queries, u16* keys, u16* values, const float* qkv, int stride, const float* q_norm,
-                          const float* k_norm, float eps, const int* slots, int heads, int kv_heads,
+                          const float* k_norm, float eps, const int* slots, int heads, int kv_heads, int size,
                           const Rope rope) {
-  const int token = blockIdx.x, head = blockIdx.y * blockDim.y + threadIdx.y, size = 2 * rope.pairs;
+  const int token = blockIdx.x, head = blockIdx.y * blockDim.y + threadIdx.y;
   if (head >= heads + 2 * kv_heads) return;
   const float* x = qkv + (i64)token * stride + head * size;
   const i64 cached = (i64)slots[token] * kv_heads + head - heads;
   if (head < heads) {
-    store_rotated(queries + ((i64)token * heads + head) * size, normalised(x, size, q_norm, eps), rope, token);
+    store_rotated(queries + ((i64)token * heads + head) * size, normalised(x, size, q_norm, eps), size, rope, token);
   } else if (head < heads + kv_heads) {
-    store_rotated(keys + cached * size, normalised(x, size, k_norm, eps), rope, token);
+    store_rotated(keys + cached * size, normalised(x, size, k_norm, eps), size, rope, token);
   } else {
     store(values + (cached - kv_heads) * size, plain(x), size);
   }
@@ -78,13 +80,13 @@ __global__ void mla_store(u16* queries, u16* cache, const float* q_latent, int l
   if (head < heads) {
     u16* out = queries + ((i64)token * heads + head) * size;
     store(out, plain(q_latent + (i64)token * latent_token_stride + (i64)head * latent_head_stride), rank);
-    store_rotated(out + rank, plain(q_rope + (i64)token * rope_token_stride + (i64)head * rope_head_stride), rope,
-                  token);
+    store_rotated(out + rank, plain(q_rope + (i64)token * rope_token_stride + (i64)head * rope_head_stride),
+                  size - rank, rope, token);
   } else if (head == heads) {
     const float* x = kv + (i64)token * kv_stride;
     u16* out = cache + (i64)slots[token] * size;
     store(out, normalised(x, rank, norm, eps), rank);
-    store_rotated(out + rank, plain(x + rank), rope, token);
+    store_rotated(out + rank, plain(x + rank), size - rank, rope, token);
   }
 }
 

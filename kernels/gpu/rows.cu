@@ -29,11 +29,18 @@ __global__ void __launch_bounds__(1024)
 }
 
 // Grid: (tokens, columns / blockDim.x).
-__global__ void swiglu(float* out, const float* x, int stride, int columns) {
+__global__ void add_bias(float* x, int stride, const float* bias, int columns) {
+  const int i = blockIdx.y * blockDim.x + threadIdx.x;
+  if (i < columns) x[(i64)blockIdx.x * stride + i] += bias[i];
+}
+
+// Grid: (tokens, columns / blockDim.x). `openness` may be null.
+__global__ void swiglu(float* out, const float* x, int stride, const float* openness, int columns) {
   const int i = blockIdx.y * blockDim.x + threadIdx.x;
   if (i >= columns) return;
   x += (i64)blockIdx.x * stride;
-  out[(i64)blockIdx.x * columns + i] = x[i] / (1.f + expf(-x[i])) * x[columns + i];
+  const float factor = openness ? 1.f / (1.f + expf(-openness[blockIdx.x])) : 1.f;
+  out[(i64)blockIdx.x * columns + i] = x[i] / (1.f + expf(-x[i])) * x[columns + i] * factor;
 }
 
 }  // namespace ktray

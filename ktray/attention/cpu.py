@@ -13,20 +13,15 @@ class CpuAttention:
 
     def __init__(self, ops: CpuOps, spec: AttentionSpec, limits: AttentionLimits) -> None:
         if isinstance(spec, GqaSpec):
-            kv_heads, key_dim, value_dim, rope_dim = (
-                spec.kv_heads,
-                spec.head_dim,
-                spec.head_dim,
-                spec.head_dim,
-            )
+            kv_heads, key_dim, value_dim = spec.kv_heads, spec.head_dim, spec.head_dim
         else:
-            kv_heads, key_dim, value_dim, rope_dim = 1, spec.rank + spec.rope_dim, spec.rank, spec.rope_dim
+            kv_heads, key_dim, value_dim = 1, spec.rank + spec.rope_dim, spec.rank
         shape = _native.AttentionShape(
             heads=spec.heads,
             kv_heads=kv_heads,
             key_dim=key_dim,
             value_dim=value_dim,
-            rope_dim=rope_dim,
+            rope_dim=2 * len(spec.rope.frequencies),
             latent=not isinstance(spec, GqaSpec),
             interleaved=spec.rope.interleaved,
             scale=spec.scale,

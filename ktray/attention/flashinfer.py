@@ -128,6 +128,7 @@ class FlashInferAttention:
             step["slots"],
             spec.heads,
             spec.kv_heads,
+            spec.head_dim,
             self._rope,
         )
         out = self._halves(tokens, spec.head_dim)

@@ -27,7 +27,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class GqaSpec:
-    """Grouped-query attention. The cache holds float16 keys and values; RoPE spans the whole head."""
+    """Grouped-query attention. The cache holds float16 keys and values; RoPE may leave out the end of a head."""
 
     heads: int
     kv_heads: int

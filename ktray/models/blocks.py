@@ -10,7 +10,7 @@ from ktray.attention.base import Attention
 from ktray.attention.spec import MlaSpec
 from ktray.experts.client import ExpertClient
 from ktray.models.spec import ModelSpec
-from ktray.ops.base import Ops
+from ktray.ops.base import Matrix, Ops
 from ktray.weights.quant import F16
 from ktray.weights.weight import Weight
 
@@ -21,11 +21,18 @@ def load_vector(ops: Ops, weight: Weight) -> Tensor:
     return torch.from_numpy(weight.to_floats()).to(ops.device)
 
 
+def _load_router(ops: Ops, weight: Weight) -> Matrix:
+    return ops.load(Weight.from_floats(weight.to_floats().reshape(-1, weight.shape[-1])))
+
+
 class GqaBlock:
     def __init__(self, spec: ModelSpec, ops: Ops, weights: Weights) -> None:
         self._spec, self._ops = spec, ops
         self._norm = load_vector(ops, weights["attn_norm"])
         self._qkv = [ops.load(weights[role]) for role in ("attn_q", "attn_k", "attn_v")]
+        self._bias = None
+        if spec.qkv_bias:
+            self._bias = torch.cat([load_vector(ops, weights[f"attn_{part}_bias"]) for part in "qkv"])
         self._q_norm = load_vector(ops, weights["attn_q_norm"]) if spec.qk_norm else None
         self._k_norm = load_vector(ops, weights["attn_k_norm"]) if spec.qk_norm else None
         self._output = ops.load(weights["attn_output"])
@@ -33,6 +40,8 @@ class GqaBlock:
     def __call__(self, residual: Tensor, attention: Attention, layer: int) -> None:
         ops, eps = self._ops, self._spec.norm_eps
         qkv = ops.linear(ops.rms_norm(residual, self._norm, eps), self._qkv)
+        if self._bias is not None:
+            ops.add_bias(qkv, self._bias)
         mixed = attention.gqa(layer, qkv, self._q_norm, self._k_norm, eps)
         ops.linear_add(mixed, self._output, residual, self._spec.residual_scale)
 
@@ -85,10 +94,13 @@ class Mlp:
         self._spec, self._ops = spec, ops
         self._gate_up = [ops.load(weights[role + suffix]) for role in ("ffn_gate", "ffn_up")]
         self._down = ops.load(weights["ffn_down" + suffix])
+        self._router = _load_router(ops, weights["ffn_gate_inp_shexp"]) if "ffn_gate_inp_shexp" in weights else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         ops = self._ops
-        ops.linear_add(ops.swiglu(ops.linear(x, self._gate_up)), self._down, residual, self._spec.residual_scale)
+        openness = ops.linear(x, [self._router]) if self._router else None
+        inner = ops.swiglu(ops.linear(x, self._gate_up), openness)
+        ops.linear_add(inner, self._down, residual, self._spec.residual_scale)
 
 
 class DenseBlock:
@@ -106,7 +118,7 @@ class MoeBlock:
         self._spec, self._ops = spec, ops
         self._routing = replace(spec.routing, scale=spec.routing.scale * spec.residual_scale)
         self._norm = load_vector(ops, weights["ffn_norm"])
-        self._router = ops.load(Weight.from_floats(weights["ffn_gate_inp"].to_floats()))
+        self._router = _load_router(ops, weights["ffn_gate_inp"])
         self._bias = load_vector(ops, weights["exp_probs_b"]) if "exp_probs_b" in weights else None
         self._shared = Mlp(spec, ops, weights, "_shexp") if spec.shared_width else None
 

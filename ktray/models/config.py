@@ -1,6 +1,5 @@
 """A model's settings under the names of config.json, whichever format they came from."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from ktray.weights.checkpoint import Checkpoint
 
 _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
+    "num_nextn_predict_layers": "nextn_predict_layers",
     "hidden_size": "embedding_length",
     "max_position_embeddings": "context_length",
     "intermediate_size": "feed_forward_length",
@@ -19,6 +19,7 @@ _GGUF_KEYS = {
     "num_key_value_heads": "attention.head_count_kv",
     "head_dim": "attention.key_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rotary_dim": "rope.dimension_count",
     "rope_theta": "rope.freq_base",
     "rope_type": "rope.scaling.type",
     "factor": "rope.scaling.factor",
@@ -27,6 +28,13 @@ _GGUF_KEYS = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
 _SYNONYMS = {"type": "rope_type", "num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
+# Far above any model, yet low enough that no loop or array of such a size takes long.
+LARGEST_COUNT = 2**27
+_LARGEST = {
+    "num_hidden_layers": 1024,
+    "num_experts": 8192,
+    **dict.fromkeys(("head_dim", "rotary_dim", "qk_rope_head_dim", "num_attention_heads"), 2048),
+}
 
 
 class Config:
@@ -35,7 +43,7 @@ class Config:
     def __init__(self, checkpoint: Checkpoint, gguf_keys: Mapping[str, str]) -> None:
         """`gguf_keys` gives the GGUF names, less the architecture, of the settings that only this family has."""
         self.is_gguf = checkpoint.is_gguf
-        self._path = checkpoint.path
+        self._path, self._tensors = checkpoint.path, checkpoint.tensors
         metadata = checkpoint.metadata
         self._labels: dict[str, str] = {}
         self._sources: dict[str, str] = {}
@@ -46,16 +54,39 @@ class Config:
             embedding = checkpoint.tensors.get("token_embd.weight")
             self._labels["vocab_size"] = "token_embd.weight"
             self._values["vocab_size"] = embedding.shape[0] if embedding else None
+            self._values["rope_freqs"] = checkpoint.tensors.get("rope_freqs.weight")
             self._values["tie_word_embeddings"] = "output.weight" not in checkpoint.tensors
         else:
-            rope = metadata.get("rope_scaling") or metadata.get("rope_parameters")
-            merged = metadata | (rope if isinstance(rope, dict) else {})
-            self._values = {_SYNONYMS.get(name, name): value for name, value in merged.items() if value is not None}
+            # A file has both kinds of RoPE settings when someone has added YaRN to it by hand.
+            parts = (metadata, metadata.get("rope_parameters"), metadata.get("rope_scaling"))
+            items = [item for part in parts if isinstance(part, dict) for item in part.items()]
+            self._values = {_SYNONYMS.get(name, name): value for name, value in items if value is not None}
+            self._values["rope_freqs"] = None
 
     def override(self, values: Mapping[str, Any], source: str) -> None:
         """`source` is what an error about one of these values will blame."""
         self._values |= values
         self._sources |= {name: f"{source}: {name}" for name in values}
+
+    def assume(self, values: Mapping[str, Any]) -> None:
+        """For settings that the file does not give."""
+        self._values |= {name: self.get(name, value) for name, value in values.items()}
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._tensors
+
+    def layers(self) -> int:
+        """Without those that predict further tokens. A GGUF may count them, and may have lost their tensors."""
+        layers = self.count("num_hidden_layers")
+        if not self.is_gguf:
+            return layers
+        fewest = layers - self.count("num_nextn_predict_layers", 0)
+        while layers > 1 and (
+            self.has_tensor(f"blk.{layers - 1}.nextn.eh_proj.weight")
+            or (layers > fewest and not self.has_tensor(f"blk.{layers - 1}.attn_norm.weight"))
+        ):
+            layers -= 1
+        return layers
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self._values.get(name)
@@ -64,14 +95,15 @@ class Config:
     def count(self, name: str, default: int | None = None) -> int:
         """A whole number, which may be 0 only if that is the default."""
         value = self.get(name, default)
-        if type(value) is not int or not (0 if default == 0 else 1) <= value < 2**31:
-            raise self._bad_value(name, value, "a positive whole number")
+        largest = _LARGEST.get(name, LARGEST_COUNT)
+        if type(value) is not int or not (0 if default == 0 else 1) <= value <= largest:
+            raise self._bad_value(name, value, f"a positive whole number up to {largest}")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:
         """A positive number, which may be 0 only if that is the default."""
         value = self.get(name, default)
-        if type(value) not in (int, float) or not (0 < value < math.inf or value == default):
+        if type(value) not in (int, float) or not (0 < value < 1e30 or value == default):
             raise self._bad_value(name, value, "a positive number")
         return float(value)
 

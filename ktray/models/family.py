@@ -6,8 +6,10 @@ from typing import Any
 
 from ktray.attention.spec import GqaSpec
 from ktray.models.config import Config
-from ktray.models.rope import read_rope
+from ktray.models.names import LayerNames
+from ktray.models.rope import context_limit, read_rope
 from ktray.models.spec import ModelSpec
+from ktray.ops.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -16,31 +18,46 @@ class Family:
     gguf_architecture: str
     describe: Callable[[Config], ModelSpec]
     gguf_keys: Mapping[str, str] = field(default_factory=dict)  # beyond those in config.py
-    safetensors_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from names.py
+    safetensors_names: LayerNames = field(default_factory=dict)  # beyond those in names.py
+    gguf_names: LayerNames = field(default_factory=dict)
     trained_lengths: Mapping[int, int] = field(default_factory=dict)  # by context limit, where that is longer
 
 
-def common_fields(config: Config) -> dict[str, Any]:
+def common_fields(config: Config, qkv_bias: bool = False) -> dict[str, Any]:
     config.expect("hidden_act", "silu")
-    for unsupported in ("attention_bias", "mlp_bias", "use_sliding_window"):
-        config.expect(unsupported, False)
+    config.expect("mlp_bias", False)
+    config.expect("use_sliding_window", False)
+    if not qkv_bias:
+        config.expect("attention_bias", False)
     return {
-        "layers": config.count("num_hidden_layers"),
+        "layers": config.layers(),
         "hidden": config.count("hidden_size"),
         "vocab_size": config.count("vocab_size"),
-        "context_length": config.count("max_position_embeddings"),
+        "context_length": context_limit(config),
         "norm_eps": config.number("rms_norm_eps", 1e-6),
         "tied_embeddings": config.expect("tie_word_embeddings", False, True),
+        "qkv_bias": qkv_bias,
+    }
+
+
+def dense_fields(config: Config) -> dict[str, Any]:
+    """Of a model without experts."""
+    return {
+        "routing": Routing(0, 0),
+        "expert_width": 0,
+        "dense_layers": range(config.layers()),
+        "dense_width": config.count("intermediate_size"),
     }
 
 
 def read_gqa(config: Config, interleaved: bool = False, scale: float | None = None) -> GqaSpec:
     heads = config.count("num_attention_heads")
-    head_dim = config.count("head_dim", config.count("hidden_size") // heads)
+    head_dim = config.count("head_dim", config.count("hidden_size") // heads or None)
+    rotated = config.count("rotary_dim", int(head_dim * min(config.number("partial_rotary_factor", 1.0), 1)))
     return GqaSpec(
         heads=heads,
         kv_heads=config.count("num_key_value_heads", heads),
         head_dim=head_dim,
         scale=head_dim**-0.5 if scale is None else scale,
-        rope=read_rope(config, head_dim, interleaved),
+        rope=read_rope(config, rotated, interleaved),
     )

@@ -8,7 +8,7 @@ from ktray.experts.slices import Expert
 from ktray.models.config import Config
 from ktray.models.families import FAMILIES
 from ktray.models.family import Family
-from ktray.models.names import LAYER_NAMES, MODEL_NAMES, gguf_name
+from ktray.models.names import Names
 from ktray.models.rope_override import override_rope
 from ktray.models.spec import ModelSpec
 from ktray.weights.checkpoint import Checkpoint, open_checkpoint
@@ -28,7 +28,7 @@ class Model:
             limit = config.count("max_position_embeddings")
             override_rope(config, rope_scaling, family.trained_lengths.get(limit, limit))
         self.spec = family.describe(config)
-        self._layer_names = LAYER_NAMES | dict(family.safetensors_names)
+        self._names = Names(self.checkpoint, family.gguf_names if config.is_gguf else family.safetensors_names)
         _check_counts(self.spec, path)
 
     def embedding(self) -> Weight:
@@ -42,6 +42,11 @@ class Model:
     def layer(self, layer: int) -> dict[str, Weight]:
         """All but the routed experts."""
         shapes = self._attention_shapes(layer) | self._feed_forward_shapes(layer)
+        # Some models borrow a family's name and add biases. Without them they would run, and talk nonsense.
+        names = {self._names.of(role, layer) for role in shapes}
+        for bias in sorted({name.removesuffix("weight") + "bias" for name in names} - names):
+            if bias in self.checkpoint.tensors:
+                raise ModelError(f"{self.checkpoint.path} has a tensor {bias}, which ktray cannot apply")
         return {role: self._find(role, layer, shape) for role, shape in shapes.items()}
 
     def types(self, layers: range) -> set[QuantType]:
@@ -52,7 +57,7 @@ class Model:
     def experts(self, layer: int) -> list[Expert]:
         width, hidden = self.spec.expert_width, self.spec.hidden
         down = self._per_expert("ffn_down_exps", layer, (hidden, width))
-        if self._has("ffn_gate_up_exps", layer):
+        if self._dimensions("ffn_gate_up_exps", layer):
             fused = self._per_expert("ffn_gate_up_exps", layer, (2 * width, hidden))
             gate, up = [both[:width] for both in fused], [both[width:] for both in fused]
         else:
@@ -66,6 +71,8 @@ class Model:
             case GqaSpec(heads, kv_heads, dim), _:
                 shapes |= {"attn_q": (heads * dim, hidden), "attn_output": (hidden, heads * dim)}
                 shapes |= dict.fromkeys(("attn_k", "attn_v"), (kv_heads * dim, hidden))
+                if spec.qkv_bias:
+                    shapes |= {f"attn_{part}_bias": shapes[f"attn_{part}"][:1] for part in "qkv"}
                 if spec.qk_norm:
                     shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (dim,))
             case MlaSpec(heads, rank, rope_dim), sizes if sizes:
@@ -75,7 +82,8 @@ class Model:
                 else:
                     shapes["attn_q"] = (queries, hidden)
                 shapes |= {"attn_kv_a_mqa": (rank + rope_dim, hidden), "attn_kv_a_norm": (rank,)}
-                if self._has("attn_k_b", layer):
+                # Some files with all three hold these two in a flat layout, which llama.cpp does not read either.
+                if self._dimensions("attn_k_b", layer) == 3:
                     shapes |= {
                         "attn_k_b": (heads, rank, sizes.key_dim),
                         "attn_v_b": (heads, sizes.value_dim, rank),
@@ -94,13 +102,16 @@ class Model:
             shapes["ffn_gate_inp"] = (spec.routing.experts, hidden)
             if spec.routing.sigmoid:
                 shapes["exp_probs_b"] = (spec.routing.experts,)
+            if spec.shared_gate:
+                is_vector = self._dimensions("ffn_gate_inp_shexp", layer) == 1
+                shapes["ffn_gate_inp_shexp"] = (hidden,) if is_vector else (1, hidden)
         if width:
             shapes |= dict.fromkeys((f"ffn_gate{suffix}", f"ffn_up{suffix}"), (width, hidden))
             shapes[f"ffn_down{suffix}"] = (hidden, width)
         return shapes
 
     def _per_expert(self, role: str, layer: int, shape: tuple[int, int]) -> list[Weight]:
-        name, count = self._name(role, layer), self.spec.routing.experts
+        name, count = self._names.of(role, layer), self.spec.routing.experts
         if "{}" not in name:
             stacked = self._tensor(name, (count, *shape))
             return [stacked[expert] for expert in range(count)]
@@ -109,16 +120,13 @@ class Model:
             raise ModelError(f"{self.checkpoint.path}: the tensors {name.format('*')} differ in type")
         return weights
 
-    def _name(self, role: str, layer: int | None) -> str:
-        if self.checkpoint.is_gguf:
-            return gguf_name(role, layer)
-        return MODEL_NAMES[role] if layer is None else f"model.layers.{layer}.{self._layer_names.get(role, role)}"
-
-    def _has(self, role: str, layer: int) -> bool:
-        return self._name(role, layer) in self.checkpoint.tensors
+    def _dimensions(self, role: str, layer: int) -> int:
+        """0 if there is no such tensor."""
+        weight = self.checkpoint.tensors.get(self._names.of(role, layer))
+        return len(weight.shape) if weight else 0
 
     def _find(self, role: str, layer: int | None, shape: tuple[int, ...]) -> Weight:
-        return self._tensor(self._name(role, layer), shape)
+        return self._tensor(self._names.of(role, layer), shape)
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
         path, weight = self.checkpoint.path, self.checkpoint.tensors.get(name)
@@ -153,5 +161,10 @@ def _check_counts(spec: ModelSpec, path: Path) -> None:
             f"{path}: cannot choose {routing.top_k} of {routing.experts} experts "
             f"from {routing.top_groups} of {routing.groups} equal groups"
         )
-    if isinstance(spec.attention, GqaSpec) and spec.attention.heads % spec.attention.kv_heads:
-        raise ModelError(f"{path}: {spec.attention.heads} query heads cannot share {spec.attention.kv_heads} KV heads")
+    match spec.attention:
+        case GqaSpec(heads, kv_heads) if heads % kv_heads:
+            raise ModelError(f"{path}: {heads} query heads cannot share {kv_heads} KV heads")
+        case GqaSpec(head_dim=size, rope=rope) if 2 * len(rope.frequencies) > size:
+            raise ModelError(f"{path}: RoPE cannot rotate {2 * len(rope.frequencies)} channels of a head of {size}")
+        case GqaSpec(head_dim=size) | MlaSpec(rope_dim=size) if size % 16:
+            raise ModelError(f"{path}: attention heads have size {size}; ktray needs a multiple of 16")

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ktray.errors import ModelError
-from ktray.models.config import Config
+from ktray.models.config import LARGEST_COUNT, Config
 
 _TRAINED = "original_max_position_embeddings"
 _TUNING = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim")
@@ -16,14 +16,14 @@ def override_rope(config: Config, text: str, trained: int) -> None:
     """`trained` is the length that the model saw unstretched, unless the file or the text names one."""
     changes = _parse(text.strip())
     changes.setdefault(_TRAINED, config.count(_TRAINED, trained))
-    was_stretched = config.get("rope_type", "none") not in ("default", "none") or config.get("rope_freqs") is not None
+    was_stretched = config.get("rope_type", "none") not in ("default", "none")
     config.override(changes | {"rope_freqs": None}, "--rope-scaling")
     if changes["rope_type"] in ("default", "none"):
         length = config.count(_TRAINED if was_stretched else "max_position_embeddings")
     else:
         factor = config.number("factor")
-        length = int(min(factor * config.count(_TRAINED), 2**31))
-        if factor < 1 or length == 2**31:
+        length = int(factor * config.count(_TRAINED))
+        if factor < 1 or length > LARGEST_COUNT:
             raise ModelError(f"--rope-scaling: the factor is {factor:g}; it must be at least 1, and is typically 4")
     config.override({"max_position_embeddings": length}, "--rope-scaling")
 

@@ -26,11 +26,13 @@ class ModelSpec:
     attention: AttentionSpec
     routing: Routing
     expert_width: int
+    qkv_bias: bool = False
     qk_norm: bool = False
     latent_heads: LatentHeads | None = None
     dense_layers: range = range(0)
     dense_width: int = 0
     shared_width: int = 0  # of the shared experts together
+    shared_gate: bool = False  # their result is scaled by the sigmoid of a router of their own
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0

@@ -51,8 +51,11 @@ class Ops(Protocol):
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """[T, heads, columns] -> [T, heads, rows], each head by its own matrix."""
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        """[T, 2 I], the gate first -> silu(gate) * up, [T, I]."""
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        """Add [D] to every row of [T, D]."""
+
+    def swiglu(self, x: Tensor, openness: Tensor | None = None) -> Tensor:
+        """[T, 2 I], the gate first -> silu(gate) * up, [T, I], times the sigmoid of a contiguous [T, 1] if given."""
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """[T, experts] -> distinct int32 expert numbers and their weights, both [T, top_k], best first.

@@ -67,9 +67,12 @@ class CpuOps:
         self._linear.run(self.view(x), [self._matrix(weight, head) for head in range(heads)], self.view(out))
         return out
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        _native.add_bias(self.pool, self.view(x), self.address(bias))
+
+    def swiglu(self, x: Tensor, openness: Tensor | None = None) -> Tensor:
         out = self.empty(x.shape[0], x.shape[1] // 2)
-        _native.swiglu(self.pool, self.view(x), self.view(out))
+        _native.swiglu(self.pool, self.view(x), self.address(openness), self.view(out))
         return out
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from ktray.weights.quant import F32, QuantType
 from ktray.weights.weight import Weight
 
 _RMS_NORM = Kernel("rows.cu", "ktray::rms_norm")
+_ADD_BIAS = Kernel("rows.cu", "ktray::add_bias")
 _SWIGLU = Kernel("rows.cu", "ktray::swiglu")
 _ROUTE = Kernel("route.cu", "ktray::route")
 _COPY_BYTES = 16 << 20
@@ -27,7 +28,7 @@ _COPY_BYTES = 16 << 20
 def kernels_for(types: Iterable[QuantType]) -> list[Kernel]:
     """What a model with weights of these types may launch. Routers are F32 whatever a file holds."""
     typed = [kernel for quant in {F32, *types} for kernel in type_kernels(quant).all()]
-    return [cuda_sample.SAMPLE, _RMS_NORM, _SWIGLU, _ROUTE, *typed]
+    return [cuda_sample.SAMPLE, _RMS_NORM, _ADD_BIAS, _SWIGLU, _ROUTE, *typed]
 
 
 class CudaOps:
@@ -82,10 +83,14 @@ class CudaOps:
         multiply(x, [weight], out, 1.0, accumulate=False)
         return out
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def add_bias(self, x: Tensor, bias: Tensor) -> None:
+        tokens, columns = x.shape
+        _ADD_BIAS((tokens, -(-columns // 256)), 256, x, x.stride(0), bias, columns)
+
+    def swiglu(self, x: Tensor, openness: Tensor | None = None) -> Tensor:
         tokens, columns = x.shape[0], x.shape[1] // 2
         out = self._empty(tokens, columns)
-        _SWIGLU((tokens, -(-columns // 256)), 256, out, x, x.stride(0), columns)
+        _SWIGLU((tokens, -(-columns // 256)), 256, out, x, x.stride(0), openness, columns)
         return out
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:

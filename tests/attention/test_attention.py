@@ -25,6 +25,7 @@ def rope(size, interleaved=False, magnitude=1.0):
 SPECS = {
     "gqa-64": GqaSpec(4, 2, 64, 0.1, rope(64, interleaved=True)),
     "gqa-128": GqaSpec(8, 1, 128, 128**-0.5, rope(128, magnitude=1.1)),
+    "gqa-half-turned": GqaSpec(12, 1, 128, 128**-0.5, rope(64, magnitude=1.1)),
     "mla": MlaSpec(16, 512, 64, 0.04, rope(64, interleaved=True, magnitude=0.9)),
 }
 CPU_SPECS = {
@@ -148,10 +149,11 @@ def rms_norm(x, weight):
 def rotate(x, rope):
     angles = (torch.arange(len(x))[:, None, None] * torch.tensor(rope.frequencies)).double()
     turns = rope.magnitude * torch.exp(1j * angles)
+    x, rest = x.tensor_split([2 * len(rope.frequencies)], -1)
     if rope.interleaved:
-        return torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * turns).flatten(-2)
+        return torch.cat([torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * turns).flatten(-2), rest], -1)
     turned = torch.complex(*x.chunk(2, -1)) * turns
-    return torch.cat([turned.real, turned.imag], -1)
+    return torch.cat([turned.real, turned.imag, rest], -1)
 
 
 def causal(q, k, v, scale):
@@ -182,8 +184,9 @@ def test_the_cpu_takes_any_multiple_of_16_channels(isa, spec):
     check_mixed_steps(on_cpu(spec))
 
 
-def test_queries_and_keys_need_no_norm(build):
-    driver = build(SPECS["gqa-64"])
+@pytest.mark.parametrize("name", ["gqa-64", "gqa-half-turned"])
+def test_queries_and_keys_need_no_norm(build, name):
+    driver = build(SPECS[name])
     x = inputs(driver.spec, 40)
     driver.check(driver.run([x], [{0: 39}, {0: 1}], normed=False)[0], driver.expected(x, normed=False))
 

@@ -25,13 +25,13 @@ def folder(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "llama"}, "has model_type 'llama'; ktray runs deepseek_v2"),
+        ({"model_type": "gemma"}, "has model_type 'gemma'; ktray runs deepseek_v2"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_experts": "8"}, "num_experts is '8'; ktray needs a positive whole number"),
         ({"num_hidden_layers": 4}, "has no tensor model.layers.3.input_layernorm.weight"),
         ({"moe_intermediate_size": 512}, r"has shape \(256, 768\), but the model's settings imply \(256, 512\)"),
         ({"num_experts_per_tok": 9}, "cannot choose 9 of 8 experts"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_type is 'llama3'"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
         ({"attention_bias": True}, "attention_bias is True"),
     ],
 )

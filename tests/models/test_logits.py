@@ -8,7 +8,9 @@ from ktray.models.model import Model
 from tests.support.devices import CPU_AND_GPU, DEVICES
 from tests.support.oracle import logit_error, random_tokens, tolerance
 from tests.support.pipeline import Pipeline
-from tests.support.tiny import FAMILIES, FORMS, tiny_model
+from tests.support.tiny import FAMILIES, FORMS, MORE_FAMILIES, tiny_model
+
+QUICK_AS_GGUF = ("glm", "qwen2_moe", "mixtral", "llama")
 
 
 def error_of(model, device):
@@ -19,9 +21,14 @@ def error_of(model, device):
     return logit_error(logits, model.logits(tokens))
 
 
+def case(family, form):
+    """The default suite has each of the further families in one form."""
+    quick = family in FAMILIES or form == ("gguf-quant" if family in QUICK_AS_GGUF else "safetensors")
+    return pytest.param(family, form, marks=() if quick else pytest.mark.slow)
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "form"), [case(f, form) for f in FAMILIES + MORE_FAMILIES for form in FORMS])
 def test_logits_match_transformers(family, form, device, record_property):
     error = error_of(tiny_model(family, form), device)
     record_property("error", error)

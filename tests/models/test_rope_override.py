@@ -57,7 +57,7 @@ def test_a_stretched_model_is_stretched_anew_from_its_trained_length(form):
         ("yarn", "cannot be 'yarn'; give yarn:FACTOR"),
         ('{"factor": 4}', "give yarn:FACTOR"),
         ("yarn:0.5", "must be at least 1"),
-        ("yarn:" + "9" * 300, "the factor is 1e"),
+        ("yarn:" + "9" * 20, "the factor is 1e"),
         ("yarn:4:0", "original_max_position_embeddings is 0"),
         ('{"type": "yarn"}', "factor is missing"),
         ('{"type": "yarn", "facter": 4}', "has no key 'facter'"),

@@ -169,11 +169,29 @@ def test_swiglu_matches_float64_even_for_huge_gates(ops, shape):
     assert_within(result, expected, (8 + 2 * np.maximum(-gate, 0)) * EPSILON * abs(expected) + 1e-30)
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+def test_swiglu_opens_as_far_as_a_one_row_product_says(ops, tokens):
+    x, both, weight = normal(tokens, 64), put_strided(ops, normal(tokens, 600)), random_weight(F32, 1, 64)
+    openness = ops.linear(put(ops, x), [ops.load(weight)])
+    assert_within(openness, *product(ops, x, weight))
+    expected = get(ops.swiglu(both).double() * openness.double().sigmoid())
+    assert_within(ops.swiglu(both, openness), expected, (8 + 2 * abs(get(openness))) * EPSILON * abs(expected) + 1e-30)
+
+
+@pytest.mark.parametrize("shape", [(1, 32), (3, 100), (40, 768)])
+def test_a_bias_is_added_to_every_row_in_place(ops, shape):
+    x, bias = normal(*shape), normal(shape[1])
+    result = put_strided(ops, x)
+    ops.add_bias(result, put(ops, bias))
+    assert np.array_equal(get(result), x + bias)
+
+
 ROUTINGS = {
     "granite": Routing(32, 8),
     "unnormalised": Routing(60, 4, normalise=False, scale=1.5),
     "deepseek-v2": Routing(160, 6, normalise=False, scale=16.0, groups=8, top_groups=3),
     "deepseek-v3": Routing(256, 8, sigmoid=True, scale=2.5, groups=8, top_groups=4, group_terms=2),
+    "kimi-k2": Routing(384, 8, sigmoid=True, scale=2.827, group_terms=2),
     "all-chosen": Routing(4, 4, sigmoid=True),
 }
 each_routing = pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)

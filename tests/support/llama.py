@@ -7,7 +7,7 @@ import os
 import numpy as np
 
 
-def llama_logits(path, tokens):
+def llama_logits(path, tokens, beta_fast=None):
     """[tokens, vocabulary], with a float32 KV cache so that float weights give an exact answer."""
     import llama_cpp as llama
 
@@ -26,6 +26,8 @@ def llama_logits(path, tokens):
         settings.n_threads = settings.n_threads_batch = _threads()
         settings.type_k = settings.type_v = llama.GGML_TYPE_F32
         settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        if beta_fast:
+            settings.yarn_beta_fast = beta_fast  # which llama.cpp does not take from the file
         context = llama.llama_init_from_model(model, settings)
         assert context, f"llama.cpp cannot run {path}"
         cleanup.callback(llama.llama_free, context)

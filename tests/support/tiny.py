@@ -20,6 +20,8 @@ import torch
 from tests.support import convert
 
 FAMILIES = ("granite", "qwen3", "deepseek_v2", "deepseek_v3")
+# These add little to the blocks that those use, so fewer tests run on them.
+MORE_FAMILIES = ("kimi_k2", "glm", "glm_air", "qwen2_moe", "mixtral", "llama", "mistral", "qwen2_dense", "qwen3_dense")
 FORMS = ("safetensors", "gguf-f32", "gguf-f16", "gguf-quant")
 
 _HIDDEN = 256
@@ -56,6 +58,38 @@ _DEEPSEEK = _COMMON | {
     "n_routed_experts": 16,
     "n_group": 4,
     "topk_group": 2,
+}
+_SMALL = _COMMON | {
+    "vocab_size": 487,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 512,
+    "rope_theta": 20000.0,
+    "rope_scaling": None,
+}
+_QWEN = _SMALL | {"use_sliding_window": False, "sliding_window": 32, "max_window_layers": 1}
+_SIGMOID = {
+    "first_k_dense_replace": 1,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
+}
+_GLM = {
+    **_SMALL,
+    **_SIGMOID,
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    "head_dim": 128,
+    "partial_rotary_factor": 0.5,
+    "attention_bias": True,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "num_nextn_predict_layers": 1,
 }
 _CONFIGS = {
     "granite": {
@@ -126,6 +160,76 @@ _CONFIGS = {
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.5,
     },
+    "kimi_k2": {
+        **_DEEPSEEK,
+        **_SIGMOID,
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "kimi_k2",
+        "vocab_size": 257,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 64,
+        "qk_nope_head_dim": 64,
+        "v_head_dim": 64,
+        "q_lora_rank": 64,
+        "rope_theta": 50000.0,
+        "rope_scaling": _YARN | {"beta_fast": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+        "n_routed_experts": 384,
+        "moe_intermediate_size": 32,
+        "num_experts_per_tok": 8,
+        "routed_scaling_factor": 2.827,
+    },
+    "glm": _GLM | {"use_qk_norm": True, "routed_scaling_factor": 2.5},
+    "glm_air": _GLM | {"use_qk_norm": False, "routed_scaling_factor": 1.0, "intermediate_size": 352},
+    "qwen2_moe": {
+        **_QWEN,
+        "architectures": ["Qwen2MoeForCausalLM"],
+        "model_type": "qwen2_moe",
+        "decoder_sparse_step": 1,
+        "moe_intermediate_size": 256,
+        "shared_expert_intermediate_size": 768,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "norm_topk_prob": False,
+    },
+    "mixtral": {
+        **_SMALL,
+        "architectures": ["MixtralForCausalLM"],
+        "model_type": "mixtral",
+        "sliding_window": None,
+        "intermediate_size": 256,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    "llama": {
+        **_SMALL,
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
+    },
+    "mistral": {
+        **_SMALL,
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "head_dim": 128,
+        "sliding_window": 4096,
+    },
+    "qwen2_dense": _QWEN | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"},
+    "qwen3_dense": {
+        **_QWEN,
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "head_dim": 128,
+        "max_position_embeddings": 1024,
+        "rope_scaling": _YARN | {"factor": 4.0},
+    },
 }
 # GGUF can express neither V2's way of ranking groups nor two different mscales, so there it is V2-Lite.
 _V2_LITE = {
@@ -135,7 +239,7 @@ _V2_LITE = {
     "rope_scaling": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }
 _SAVED_BY_TRANSFORMERS_5 = ("granite", "deepseek_v3")
-_SHARDED = "qwen3"
+_SHARDED = ("qwen3", "glm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,7 +320,7 @@ def _write_folder(folder, family, config, tensors):
         for name, values in tensors.items()
     }
     files = dict.fromkeys(stored, "model.safetensors")
-    if family == _SHARDED:
+    if family in _SHARDED:
         # Cut by count, so that a layer's experts straddle two files.
         files = {name: f"model-0000{1 + 4 * i // len(stored)}-of-00004.safetensors" for i, name in enumerate(stored)}
         index = {"metadata": {"total_size": sum(t.nbytes for t in stored.values())}, "weight_map": files}
@@ -259,28 +363,45 @@ class _Routing:
 
     def __init__(self, config, rng):
         experts = convert.expert_count(config)
-        layers = range(config.get("first_k_dense_replace", 0), config["num_hidden_layers"])
-        basis = np.linalg.qr(rng.standard_normal((_HIDDEN, len(layers) * experts)))[0].T
+        layers = range(_dense_layers(config), config["num_hidden_layers"])
+        size = min(experts, 48)
+        basis = np.linalg.qr(rng.standard_normal((_HIDDEN, len(layers) * size)))[0].T
         self._elsewhere = (np.eye(_HIDDEN) - basis.T @ basis).astype(np.float32)
-        self._subspaces = dict(zip(layers, np.split(basis, len(layers)), strict=True))
+        self._subspaces = dict(zip(layers, basis.reshape(len(layers), size, _HIDDEN), strict=True))
+        # Where there is no room for a direction each, experts get mixtures of a few.
+        mix = np.eye(experts) if size == experts else np.linalg.qr(rng.standard_normal((experts, size)))[0]
+        self._mix = np.float32(mix / np.linalg.norm(mix, axis=1, keepdims=True))
         self.biases = {layer: rng.normal(0, 0.1, experts) for layer in layers}
 
         embedding = rng.standard_normal((config["vocab_size"], _HIDDEN)) @ self._elsewhere
         for layer in layers:
-            drawn = rng.standard_normal((len(embedding), 64, experts), np.float32)
+            drawn = rng.standard_normal((len(embedding), 64, size), np.float32)
+            if size < experts:
+                drawn = self._push_apart(drawn[:, :4], self.biases[layer], config["num_experts_per_tok"])
             # The context changes the residual's length, and with it the scale of the logits.
-            margins = np.minimum(*(_margins(config, drawn * s, self.biases[layer]) for s in (0.8, 1.25)))
+            margins = np.minimum(*(_margins(config, drawn @ self._mix.T * s, self.biases[layer]) for s in (0.8, 1.25)))
             scores = drawn[np.arange(len(drawn)), margins.argmax(axis=1)]
             embedding += self._LOUDNESS * scores @ self._subspaces[layer]
         self._gain = embedding.std() / self._LOUDNESS
         self.embedding = embedding / embedding.std()
 
+    def _push_apart(self, drawn, bias, top_k):
+        """Among hundreds of experts no draw has a wide margin, so the two on either side of the cut are parted."""
+        for _ in range(40):
+            order = np.argsort(-1 / (1 + np.exp(-drawn @ self._mix.T)) - np.float32(bias))
+            drawn = drawn + 0.15 * (self._mix[order[..., top_k - 1]] - self._mix[order[..., top_k]])
+        return drawn
+
     def router(self, layer, norm):
         residual = np.sqrt(1.3 + 0.8 * layer)  # about its root mean square there
-        return self._subspaces[layer] * self._gain * residual / norm
+        return self._mix @ self._subspaces[layer] * self._gain * residual / norm
 
     def avoiding(self, matrix):
         return self._elsewhere @ matrix
+
+
+def _dense_layers(config):
+    return config.get("first_k_dense_replace", 0) if convert.expert_count(config) else config["num_hidden_layers"]
 
 
 def _random_checkpoint(config, rng):
@@ -304,24 +425,28 @@ def _random_checkpoint(config, rng):
         arrays = {"input_layernorm": _norm(rng, _HIDDEN)}
         arrays |= {f"self_attn.{name}": values for name, values in attention.items()}
         arrays["post_attention_layernorm"] = norm = _norm(rng, _HIDDEN)
-        if layer < config.get("first_k_dense_replace", 0):
+        if layer < _dense_layers(config):
             arrays |= _mlp("mlp", config["intermediate_size"], 1.0, rng, output)
         else:
             arrays |= _moe(config, routing.router(layer, norm), rng, output)
             if config.get("topk_method") == "noaux_tc":
                 tensors[f"model.layers.{layer}.mlp.gate.e_score_correction_bias"] = routing.biases[layer]
-        tensors |= {f"model.layers.{layer}.{name}.weight": values for name, values in arrays.items()}
+        for name, values in arrays.items():
+            tensors[f"model.layers.{layer}.{name}" + ("" if name.endswith(".bias") else ".weight")] = values
     return {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
 
 
 def _grouped_attention(config, rng, output):
     """Scores get a deviation of about 2: sharp enough for RoPE to matter, and no more."""
-    width = config.get("head_dim", _HIDDEN // config["num_attention_heads"])
+    width = convert.head_dim(config)
     queries, keys = (width * config[key] for key in ("num_attention_heads", "num_key_value_heads"))
     gain = (1.7 * width**-0.5 / config.get("attention_multiplier", width**-0.5)) ** 0.5
     arrays = {}
-    if config["model_type"] == "qwen3_moe":
+    if config["model_type"].startswith("qwen3") or config.get("use_qk_norm"):
         arrays, gain = {"q_norm": _norm(rng, width, gain), "k_norm": _norm(rng, width, gain)}, 0.6
+    if config["model_type"].startswith("qwen2") or config["attention_bias"]:
+        sizes = {"q": queries, "k": keys, "v": keys}
+        arrays |= {f"{letter}_proj.bias": rng.normal(0, 0.3, size) for letter, size in sizes.items()}
     return arrays | {
         "q_proj": _matrix(rng, queries, _HIDDEN, gain),
         "k_proj": _matrix(rng, keys, _HIDDEN, gain),
@@ -362,11 +487,20 @@ def _moe(config, router, rng, output):
             "block_sparse_moe.input_linear": np.stack([_matrix(rng, 2 * width, _HIDDEN) for _ in experts]),
             "block_sparse_moe.output_linear": np.stack([output(width, gain) for _ in experts]),
         }
+    if config["model_type"] == "mixtral":
+        return {"block_sparse_moe.gate": router} | {
+            f"block_sparse_moe.experts.{expert}.{convert.MIXTRAL_PARTS[name[1:].removesuffix('_proj')]}": values
+            for expert in experts
+            for name, values in _mlp("", width, gain, rng, output).items()
+        }
     arrays = {"mlp.gate": router}
     for expert in experts:
         arrays |= _mlp(f"mlp.experts.{expert}", width, gain, rng, output)
     if shared := config.get("n_shared_experts"):
         arrays |= _mlp("mlp.shared_experts", shared * width, 0.6, rng, output)
+    if shared := config.get("shared_expert_intermediate_size"):
+        arrays |= _mlp("mlp.shared_expert", shared, 1.0, rng, output)
+        arrays["mlp.shared_expert_gate"] = _matrix(rng, 1, _HIDDEN, 1.5)
     return arrays
 
 

@@ -1,5 +1,5 @@
 """The model families. A new one is a file here and an entry in `FAMILIES`."""
 
-from ktray.models.families import deepseek, granite, qwen3
+from ktray.models.families import deepseek, glm, granite, llama, qwen2, qwen3
 
-FAMILIES = (deepseek.FAMILY, granite.FAMILY, qwen3.FAMILY)
+FAMILIES = (deepseek.FAMILY, glm.FAMILY, granite.FAMILY, llama.FAMILY, qwen2.DENSE, qwen2.MOE, qwen3.DENSE, qwen3.MOE)

@@ -1,4 +1,6 @@
-"""DeepSeek-V2, V3 and R1: latent attention, leading dense layers, grouped routing and shared experts."""
+"""DeepSeek-V2, V3, R1 and Kimi-K2: latent attention, leading dense layers, grouped routing and shared experts."""
+
+from typing import Any
 
 from ktray.attention.spec import MlaSpec
 from ktray.models.config import Config
@@ -7,23 +9,64 @@ from ktray.models.rope import read_rope, yarn_gain
 from ktray.models.spec import LatentHeads, ModelSpec
 from ktray.ops.routing import Routing
 
+EXPERT_KEYS = {
+    "first_k_dense_replace": "leading_dense_block_count",
+    "n_shared_experts": "expert_shared_count",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "norm_topk_prob": "expert_weights_norm",
+    "routed_scaling_factor": "expert_weights_scale",
+    "expert_gating_func": "expert_gating_func",
+}
 _GGUF_SOFTMAX, _GGUF_SIGMOID = 1, 2
+# Most GGUFs in circulation are older than the keys for these settings. A model is known by how many experts it has
+# and how many it chooses.
+_PUBLISHED: dict[tuple[int, int], dict[str, float]] = {
+    (160, 6): {"n_group": 8, "topk_group": 3},  # V2 and V2.5
+    (256, 8): {"n_group": 8, "topk_group": 4},  # V3 and R1
+    (384, 8): {"beta_fast": 1.0},  # Kimi-K2
+}
 
 
 def describe(config: Config) -> ModelSpec:
     config.expect("moe_layer_freq", 1)
+    if config.is_gguf:
+        config.assume(_PUBLISHED.get((config.count("num_experts"), config.count("num_experts_per_tok")), {}))
+        sigmoid = config.has_tensor(f"blk.{config.count('first_k_dense_replace', 0)}.exp_probs_b.bias")
+    else:
+        sigmoid = config.get("model_type") != "deepseek_v2"
     heads = _latent_heads(config)
-    width = config.count("moe_intermediate_size")
     return ModelSpec(
         **common_fields(config),
+        **expert_fields(config, sigmoid),
         attention=_attention(config, heads),
         latent_heads=heads,
-        routing=_routing(config),
-        expert_width=width,
-        shared_width=width * config.count("n_shared_experts", 0),
-        dense_layers=range(config.count("first_k_dense_replace", 0)),
-        dense_width=config.count("intermediate_size"),
     )
+
+
+def expert_fields(config: Config, sigmoid: bool) -> dict[str, Any]:
+    """With `sigmoid`, V3's way of routing, else V2's. A GGUF may say otherwise."""
+    if config.get("expert_gating_func"):
+        sigmoid = config.expect("expert_gating_func", _GGUF_SOFTMAX, _GGUF_SIGMOID) == _GGUF_SIGMOID
+    grouped = sigmoid or config.is_gguf or config.expect("topk_method", "greedy", "group_limited_greedy") != "greedy"
+    groups = config.count("n_group", 0) if grouped else 0
+    width = config.count("moe_intermediate_size")
+    return {
+        "routing": Routing(
+            experts=config.count("num_experts"),
+            top_k=config.count("num_experts_per_tok"),
+            sigmoid=sigmoid,
+            normalise=bool(config.get("norm_topk_prob", sigmoid and not config.is_gguf)),
+            scale=config.number("routed_scaling_factor", 1.0),
+            groups=groups or 1,
+            top_groups=config.count("topk_group", 1) if groups else 1,
+            group_terms=2 if sigmoid else 1,
+        ),
+        "expert_width": width,
+        "shared_width": width * config.count("n_shared_experts", 0),
+        "dense_layers": range(min(config.count("first_k_dense_replace", 0), config.layers())),
+        "dense_width": config.count("intermediate_size"),
+    }
 
 
 def _latent_heads(config: Config) -> LatentHeads:
@@ -50,37 +93,12 @@ def _attention(config: Config, heads: LatentHeads) -> MlaSpec:
     )
 
 
-def _routing(config: Config) -> Routing:
-    if config.is_gguf:
-        is_v3 = config.expect("expert_gating_func", _GGUF_SOFTMAX, _GGUF_SIGMOID) == _GGUF_SIGMOID
-        grouped = True
-    else:
-        is_v3 = config.get("model_type") == "deepseek_v3"
-        grouped = is_v3 or config.expect("topk_method", "greedy", "group_limited_greedy") != "greedy"
-    return Routing(
-        experts=config.count("num_experts"),
-        top_k=config.count("num_experts_per_tok"),
-        sigmoid=is_v3,
-        normalise=bool(config.get("norm_topk_prob", is_v3 and not config.is_gguf)),
-        scale=config.number("routed_scaling_factor", 1.0),
-        groups=config.count("n_group", 1) if grouped else 1,
-        top_groups=config.count("topk_group", 1) if grouped else 1,
-        group_terms=2 if is_v3 else 1,
-    )
-
-
 FAMILY = Family(
-    model_types=("deepseek_v2", "deepseek_v3"),
+    model_types=("deepseek_v2", "deepseek_v3", "kimi_k2"),
     gguf_architecture="deepseek2",
     describe=describe,
     gguf_keys={
-        "first_k_dense_replace": "leading_dense_block_count",
-        "n_shared_experts": "expert_shared_count",
-        "n_group": "expert_group_count",
-        "topk_group": "expert_group_used_count",
-        "norm_topk_prob": "expert_weights_norm",
-        "routed_scaling_factor": "expert_weights_scale",
-        "expert_gating_func": "expert_gating_func",
+        **EXPERT_KEYS,
         "q_lora_rank": "attention.q_lora_rank",
         "kv_lora_rank": "attention.kv_lora_rank",
         "qk_rope_head_dim": "rope.dimension_count",

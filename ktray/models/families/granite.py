@@ -32,8 +32,8 @@ FAMILY = Family(
         "shared_intermediate_size": "expert_shared_feed_forward_length",
     },
     safetensors_names={
-        "ffn_gate_inp": "block_sparse_moe.router.layer.weight",
-        "ffn_gate_up_exps": "block_sparse_moe.input_linear.weight",
-        "ffn_down_exps": "block_sparse_moe.output_linear.weight",
+        "ffn_gate_inp": ("block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"),
+        "ffn_gate_up_exps": ("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"),
+        "ffn_down_exps": ("block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"),
     },
 )

@@ -1,12 +1,18 @@
-"""Qwen3-MoE: grouped-query attention with normalised heads, and no shared expert."""
+"""Qwen3 and Qwen3-MoE: grouped-query attention with normalised heads, and no shared expert."""
 
 from ktray.models.config import Config
-from ktray.models.family import Family, common_fields, read_gqa
+from ktray.models.family import Family, common_fields, dense_fields, read_gqa
 from ktray.models.spec import ModelSpec
 from ktray.ops.routing import Routing
 
+_TRAINED_LENGTHS = {40960: 32768}
 
-def describe(config: Config) -> ModelSpec:
+
+def describe_dense(config: Config) -> ModelSpec:
+    return ModelSpec(**common_fields(config), **dense_fields(config), attention=read_gqa(config), qk_norm=True)
+
+
+def describe_moe(config: Config) -> ModelSpec:
     config.expect("decoder_sparse_step", 1)
     config.expect("mlp_only_layers", [])
     return ModelSpec(
@@ -22,6 +28,5 @@ def describe(config: Config) -> ModelSpec:
     )
 
 
-FAMILY = Family(
-    model_types=("qwen3_moe",), gguf_architecture="qwen3moe", describe=describe, trained_lengths={40960: 32768}
-)
+DENSE = Family(("qwen3",), "qwen3", describe_dense, trained_lengths=_TRAINED_LENGTHS)
+MOE = Family(("qwen3_moe",), "qwen3moe", describe_moe, trained_lengths=_TRAINED_LENGTHS)
