@@ -70,9 +70,13 @@ def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
     )
 
 
+def find_nvidia_smi() -> str | None:
+    return shutil.which("nvidia-smi") or shutil.which("/usr/lib/wsl/lib/nvidia-smi")
+
+
 def probe_gpus() -> tuple[Gpu, ...]:
     """Those in CUDA_VISIBLE_DEVICES. Ray shuffles that for its workers, so the order is nvidia-smi's."""
-    tool = shutil.which("nvidia-smi") or shutil.which("/usr/lib/wsl/lib/nvidia-smi")
+    tool = find_nvidia_smi()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not tool or visible == "":
         return ()

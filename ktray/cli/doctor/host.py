@@ -1,0 +1,139 @@
+"""Checks of the processor, the memory and the operating system. `root` is where /sys, /proc and /dev are."""
+
+import itertools
+import platform
+import resource
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import psutil
+
+from ktray import _native
+from ktray.cli.doctor.finding import Finding
+from ktray.errors import format_bytes
+from ktray.experts.bandwidth import measure_bandwidth
+from ktray.planner.hardware import Hardware
+
+_ENOUGH_SHARED_MEMORY = 2 << 30  # for DeepSeek's mailboxes to two shards, with long chunks
+_SLOW_MEMORY = 20e9  # less than one channel of DDR4-3200
+_CORES_TO_FILL_A_CHANNEL = 8
+
+
+def check_instruction_sets() -> Finding:
+    topic, supported = "instruction sets", _native.supported_isas()
+    try:
+        current = _native.current_isa()
+    except Exception as error:
+        return Finding(topic, str(error), "error", "Unset KTRAY_CPU_ISA.")
+    found = f"{', '.join(supported)}; using {current}"
+    if current != supported[-1]:
+        return Finding(topic, found, "warning", f"Unset KTRAY_CPU_ISA to use {supported[-1]}, which is faster.")
+    if current == "portable":
+        remedy = (
+            "Experts run several times slower without AVX2. In a virtual machine, pass the host's CPU type through."
+        )
+        return Finding(topic, f"{found} on {platform.machine()}", "warning", remedy)
+    return Finding(topic, found)
+
+
+def check_cores(hardware: Hardware, root: Path) -> Finding:
+    allowed, quota = len(hardware.cpus), hardware.cpu_quota
+    cores = allowed - len(hardware.second_threads)
+    present = max(allowed, len(list(root.glob("sys/devices/system/cpu/cpu[0-9]*"))))
+    found = f"{allowed} of {present} CPUs allowed, on {cores} cores; " + (
+        f"a quota of {quota}" if quota else "no quota"
+    )
+    if quota and quota < cores:
+        remedy = (
+            f"The quota holds ktray to {quota} threads. Raise it (docker run --cpus, or limits.cpu on Kubernetes), "
+            "or give the container whole cores with --cpuset-cpus."
+        )
+        return Finding("cores", found, "warning", remedy)
+    return Finding("cores", found)
+
+
+def check_numa(hardware: Hardware) -> Finding:
+    sizes = hardware.node_bytes
+    nodes = [f"CPUs {_ranges(cpus)}" for cpus in hardware.numa_nodes]
+    if sizes:
+        nodes = [f"{node} with {format_bytes(size)}" for node, size in zip(nodes, sizes, strict=True)]
+    found = f"{'; '.join(nodes)}; ktray may use {format_bytes(hardware.memory_bytes)}"
+    if sizes and min(sizes) < 0.75 * max(sizes):
+        remedy = (
+            "Each node holds an equal share of the experts, so the smallest limits the model. Give the nodes equal "
+            "memory, or leave a small one out with --numa-nodes."
+        )
+        return Finding("NUMA nodes", found, "warning", remedy)
+    return Finding("NUMA nodes", found)
+
+
+def host_bandwidth(hardware: Hardware) -> float:
+    """By one thread for each allowed core, within the quota."""
+    cores = [[cpu for cpu in node if cpu not in hardware.second_threads] for node in hardware.numa_nodes]
+    in_turn = [cpu for turn in itertools.zip_longest(*cores) for cpu in turn if cpu is not None]
+    chosen = set(in_turn[: hardware.cpu_quota])
+    nodes = [cpus for node in cores if (cpus := [cpu for cpu in node if cpu in chosen])]
+    return measure_bandwidth(nodes, min(hardware.memory_bytes, psutil.virtual_memory().available) // 4)
+
+
+def check_bandwidth(hardware: Hardware, bandwidth: float) -> Finding:
+    found = f"{bandwidth / 1e9:.1f} GB/s read by the expert kernels"
+    cores = len(hardware.cpus - hardware.second_threads)
+    if bandwidth < _SLOW_MEMORY and min(cores, hardware.cpu_quota or cores) >= _CORES_TO_FILL_A_CHANNEL:
+        remedy = (
+            "Decode speed follows this figure. Stop other work and measure again; then check that every memory "
+            "channel has a module, at its rated speed (sudo dmidecode -t memory)."
+        )
+        return Finding("memory bandwidth", found, "warning", remedy)
+    return Finding("memory bandwidth", found)
+
+
+def check_shared_memory(root: Path) -> Finding:
+    remedy = (
+        "Where it has no room, Ray keeps its objects in files, which is slow. Use docker run --shm-size 4g, an "
+        "emptyDir with `medium: Memory` on Kubernetes, or mount -o remount,size=4G /dev/shm."
+    )
+    try:
+        usage = shutil.disk_usage(root / "dev/shm")
+    except OSError as error:
+        return Finding("shared memory", f"/dev/shm: {error.strerror}", "warning", remedy)
+    found = f"{format_bytes(usage.free)} of {format_bytes(usage.total)} free in /dev/shm"
+    if usage.free < _ENOUGH_SHARED_MEMORY:
+        return Finding("shared memory", found, "warning", remedy)
+    return Finding("shared memory", found)
+
+
+def check_locked_memory(has_gpu: bool) -> Finding:
+    """No more than advice, since ktray locks nothing itself and NVIDIA's driver seldom heeds the limit."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY:
+        return Finding("locked memory", "no limit")
+    remedy = "If registering a mailbox fails, try ulimit -l unlimited, or docker run --ulimit memlock=-1."
+    return Finding("locked memory", f"limited to {format_bytes(limit)}", remedy=remedy if has_gpu else None)
+
+
+def check_wsl(hardware: Hardware, root: Path) -> Finding:
+    file = root / "proc/sys/kernel/osrelease"
+    release = file.read_text().strip() if file.exists() else ""
+    if release.endswith("-Microsoft"):
+        remedy = "WSL1 has no GPU. In Windows, run wsl --set-version DISTRIBUTION 2."
+        return Finding("WSL2", f"WSL1, kernel {release}", "warning", remedy)
+    if "microsoft" not in release.lower():
+        return Finding("WSL2", "no")
+    remedy = (
+        "Windows gives WSL2 half of its memory, unless `memory=` under [wsl2] in %UserProfile%\\.wslconfig says more; "
+        "run wsl --shutdown after changing it. Keep models off /mnt/c, which is slow to read."
+    )
+    return Finding("WSL2", f"yes, with {format_bytes(hardware.memory_bytes)} of memory", "warning", remedy)
+
+
+def _ranges(cpus: Iterable[int]) -> str:
+    """As --numa-nodes takes them."""
+
+    def runs() -> Iterator[str]:
+        for _, run in itertools.groupby(enumerate(cpus), lambda pair: pair[1] - pair[0]):
+            first, *rest = (cpu for _, cpu in run)
+            yield f"{first}-{rest[-1]}" if rest else str(first)
+
+    return ",".join(runs())
