@@ -31,6 +31,13 @@ class ExpertExchange(ExpertClient, Protocol):
 class NoExperts:
     """Leaves the routed experts out, for a warm-up that concerns only the stage's own device."""
 
+    @contextmanager
+    def step(self, captured: bool) -> Iterator[None]:
+        yield
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
     def add_to(
         self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile
     ) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ktray.errors import PlanError
-from ktray.experts.client import ExpertExchange, Meanwhile
+from ktray.experts.client import ExpertExchange, Meanwhile, NoExperts
 from ktray.experts.resident_scratch import tokens_at_once
 from ktray.experts.slices import Expert
 from ktray.ops.base import Matrix, Ops
@@ -41,6 +41,12 @@ class ResidentExperts:
         self.prepare(weight.type for weight in experts[0])
         self._layers[layer] = [self._stack(weights) for weights in kinds]
 
+    def alone(self) -> "ResidentExperts":
+        """The same layers, with all others left out."""
+        alone = ResidentExperts(self._ops, NoExperts())
+        alone._layers = self._layers
+        return alone
+
     def step(self, captured: bool) -> AbstractContextManager[None]:
         return self._others.step(captured)
 
@@ -70,6 +76,7 @@ class ResidentExperts:
     def _stack(self, weights: Sequence[Weight]) -> Matrix:
         quant, (rows, columns) = weights[0].type, weights[0].shape
         data = torch.empty(len(weights), rows, quant.row_bytes(columns), dtype=torch.uint8, device=self._ops.device)
+        buffer = np.empty(weights[0].nbytes, np.uint8)  # torch takes only writable arrays
         for slot, weight in zip(data, weights, strict=True):
-            slot.copy_(torch.from_numpy(np.array(weight.data, order="C")))  # torch takes only writable arrays
+            slot.copy_(torch.from_numpy(weight.copy_to(buffer).data))
         return Matrix(quant, data, rows, columns)

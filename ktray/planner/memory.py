@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ktray.attention.spec import MlaSpec
 from ktray.attention.workspace import gpu_workspace_bytes, step_description_bytes
+from ktray.experts.resident_scratch import scratch_bytes
 from ktray.planner.hardware import Hardware
 from ktray.planner.plan import DeploymentPlan
 from ktray.planner.weights import WeightSizes
@@ -103,6 +104,8 @@ def workspace_bytes(plan: DeploymentPlan, stage: int) -> int:
     step = plan.max_tokens * per_token + plan.max_sequences * logits
     if plan.stages[stage].gpu:  # its captures share their memory
         captures = plan.captured_sequences * (per_token + logits)
+        for tokens in (plan.max_tokens, plan.captured_sequences) if plan.gpu_expert_layers else ():
+            step += scratch_bytes(tokens, spec.hidden, spec.expert_width, spec.routing.top_k)
         return step + captures + gpu_workspace_bytes(attention, plan.attention_limits(stage))
     # On the CPU, each capture keeps every tensor of every layer.
     return step + sum(range(plan.captured_sequences + 1)) * (2 * len(layers) * per_token + logits)

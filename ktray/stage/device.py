@@ -1,7 +1,7 @@
 """Chooses the back ends for a stage's device. The GPU's are imported only when there is one."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -9,10 +9,12 @@ from ktray.attention.base import Attention
 from ktray.attention.cpu import CpuAttention
 from ktray.errors import PlanError
 from ktray.exchange.mailbox import Mailbox
-from ktray.experts.client import CpuExpertClient, ExpertExchange
+from ktray.experts.client import CpuExpertClient, ExpertClient, ExpertExchange, NoExperts
+from ktray.models.model import Model
 from ktray.ops.base import Ops
 from ktray.ops.cpu import CpuOps
 from ktray.planner.plan import DeploymentPlan
+from ktray.weights.pages import loading
 from ktray.weights.quant import QuantType
 
 _NO_GPU_WAY_OUT = "install ktray[cuda], or use --device cpu"
@@ -24,6 +26,7 @@ class Device:
     attention: Attention
     experts: ExpertExchange
     notes: tuple[str, ...] = ()  # for the user
+    own_experts: ExpertClient = field(default_factory=NoExperts)  # only those on the device, for warm-up
 
 
 def open_device(plan: DeploymentPlan, stage: int, mailboxes: list[Mailbox], types: Iterable[QuantType]) -> Device:
@@ -48,3 +51,17 @@ def open_device(plan: DeploymentPlan, stage: int, mailboxes: list[Mailbox], type
         raise PlanError(f"a GPU stage needs the package {error.name}; {_NO_GPU_WAY_OUT}") from None
     experts = CudaExpertClient(mailboxes, plan.captured_sequences, plan.settings.cuda_registration)
     return Device(gpu, attention, experts, (experts.refusal,) if experts.refusal else ())
+
+
+def with_experts(device: Device, model: Model, layers: Sequence[int], progress: Callable[[float], None]) -> Device:
+    """Puts the routed experts of these layers on the GPU."""
+    from ktray.experts.resident import ResidentExperts
+
+    resident = ResidentExperts(device.ops, device.experts)
+    resident.prepare({weight.type for layer in layers for weight in model.experts(layer)[0]})
+    for done, layer in enumerate(layers, 1):
+        experts = model.experts(layer)
+        with loading([weight for expert in experts for weight in expert], copies_all=True):
+            resident.add_layer(layer, experts)
+        progress(done / len(layers))
+    return replace(device, experts=resident, own_experts=resident.alone())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktray.experts.client import ExpertClient, NoExperts
+from ktray.experts.client import ExpertClient
 from ktray.messages.step import Chunk
 from ktray.models.decoder import Decoder
 from ktray.planner.plan import DeploymentPlan
@@ -30,13 +30,13 @@ class Runner:
         if self._inputs.is_cuda:
             (chunk,) = largest_step(plan)
             device.attention.prepare(make_batch([chunk]), captured=False)
-            self._forward(chunk.size, NoExperts(), rows=[0] * plan.max_sequences)
+            self._forward(chunk.size, device.own_experts, rows=[0] * plan.max_sequences)
         for chunks in captured_steps(plan):
             size = len(chunks)
             device.attention.prepare(make_batch(chunks), captured=True)
             self._inputs[:size] = 0
             with device.experts.step(captured=True):
-                self._forward(size, NoExperts())
+                self._forward(size, device.own_experts)
                 self._replays[size] = device.ops.capture(partial(self._forward, size, device.experts))
 
     def run(self, chunks: Sequence[Chunk], inputs: np.ndarray, rows: list[int]) -> Tensor:

@@ -11,7 +11,7 @@ from ktray.exchange.mailbox import Mailbox
 from ktray.messages.step import Chunk, StepCost, StepPlan, StepResult, TokenSource
 from ktray.models.decoder import Decoder
 from ktray.planner.plan import DeploymentPlan
-from ktray.stage.device import open_device
+from ktray.stage.device import open_device, with_experts
 from ktray.stage.runner import Runner
 from ktray.weights.quant import F16, F32
 
@@ -23,12 +23,16 @@ class Stage:
         self, plan: DeploymentPlan, index: int, mailboxes: list[Mailbox], progress: Callable[[float], None]
     ) -> None:
         """`mailboxes` has one for each expert shard. They need not be served until the first step."""
-        model = plan.open_model()
+        model, layers = plan.open_model(), plan.stages[index].layers
         self._mailboxes = mailboxes
         # Routers become F32, and the key half of a fused latent projection may become F16.
-        types = {F32, F16, *model.types(plan.stages[index].layers)}
+        types = {F32, F16, *model.types(layers)}
         self.device = open_device(plan, index, mailboxes, types)
-        self._decoder = Decoder(model, plan.stages[index].layers, self.device.ops, progress)
+        held = [layer for layer in plan.gpu_expert_layers if layer in layers]
+        share = 0.5 if held else 0  # of the progress
+        if held:
+            self.device = with_experts(self.device, model, held, lambda done: progress(share * done))
+        self._decoder = Decoder(model, layers, self.device.ops, lambda done: progress(share + (1 - share) * done))
         self.runner = Runner(plan, self._decoder, self.device)
         self.runner.warm_up()
         self.link_in: Link | None = None

@@ -69,6 +69,21 @@ def test_a_refused_registration_falls_back_to_copying(model):
     assert logit_error(logits, expected) < tolerance("cuda", FORM)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", [FORM, "gguf-quant"])
+@pytest.mark.parametrize(
+    "options",
+    [{"gpu_expert_layers": "1"}, {"gpu_expert_layers": "0-3", "stages": 2}, {"cuda_graphs": False}],
+    ids=str,
+)
+def test_experts_on_the_gpu_or_no_graphs_match_transformers(form, options):
+    model = tiny_model("deepseek_v3", form)
+    tokens = random_tokens(model, 90)
+    with Pipeline(model.path, "cuda", chunk_size=48, **options) as pipeline:
+        (logits,) = pipeline.logits([tokens], prefill=70)
+    assert logit_error(logits, model.logits(tokens)) < tolerance("cuda", form)
+
+
 def test_a_sequence_is_the_same_alone_and_in_a_batch(model, device):
     sequences = [random_tokens(model, length, seed) for seed, length in enumerate([40, 33, 9, 50])]
     with Pipeline(model.path, device, chunk_size=64) as pipeline:

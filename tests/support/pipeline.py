@@ -21,7 +21,7 @@ from ktray.models.model import Model
 from ktray.planner.hardware import probe_hardware
 from ktray.planner.planner import make_plan
 from ktray.scheduler.engine import Engine
-from ktray.settings import Settings
+from ktray.settings import parse_settings
 from ktray.stage.stage import Stage
 from tests.support.devices import numa_layout
 
@@ -32,8 +32,8 @@ class Pipeline:
     def __init__(self, path, device="cpu", shards=1, before_stages=None, **options):
         """`before_stages` gets the mailboxes before any stage does."""
         defaults = {"kv_tokens": 1024, "max_batch_size": 4, "stages": 1, "numa_nodes": numa_layout(shards)}
-        settings = Settings(model=str(path), device=device.partition("-")[0], **defaults | options)
-        model = Model(path)
+        settings = parse_settings({"model": str(path), "device": device.partition("-")[0]} | defaults | options)
+        model = Model(path, settings.rope_scaling)
         self.plan = plan = make_plan(settings, model, _hardware())
         self.mailboxes = [[Mailbox(shard.layout) for shard in plan.shards] for _ in plan.stages]
         self.shards, self._relays = [ExpertShard(shard) for shard in plan.shards], []
