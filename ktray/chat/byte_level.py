@@ -65,7 +65,7 @@ _DEEPSEEK_V3 = (
 
 # Keyed by a GGUF's `tokenizer.ggml.pre`. Where llama.cpp and the family's own tokenizer.json differ, the
 # latter is followed, so that both formats of a model see the same tokens: llama.cpp also cuts at digits for
-# "refact" (Granite), and does not normalise for "qwen2".
+# "refact" (Granite), does not normalise for "qwen2", and does not cut where the case changes for "kimi-k2".
 SPLITTINGS = {
     "deepseek-llm": Splitting(_DEEPSEEK_LLM),
     "deepseek-v3": Splitting(_DEEPSEEK_V3),

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from gguf import TokenType
 from tokenizers import decoders, processors
 
 from ktray.chat.codec import load_codec
@@ -18,6 +19,16 @@ def make_codec(request, tmp_path):
     if request.param == "folder":
         return lambda **config: load_codec(write_folder(tmp_path, **config))
     return lambda **config: load_codec(write_gguf(tmp_path / "model.gguf", **config))
+
+
+def with_control_tokens(folder, form, extra):
+    if form == "folder":
+        tokenizer = byte_tokenizer()
+        tokenizer.add_special_tokens(extra)
+        return load_codec(write_folder(folder, tokenizer))
+    tokens = [*byte_tokens(), "<s>", "</s>", "<thínk>", *extra]
+    kinds = [TokenType.NORMAL] * 256 + [TokenType.CONTROL] * (3 + len(extra))
+    return load_codec(write_gguf(folder / "model.gguf", tokens=tokens, token_type=kinds))
 
 
 def decode(codec, tokens):
@@ -41,6 +52,7 @@ def test_a_model_that_wants_a_bos_gets_exactly_one(make_codec):
     assert codec.encode("a") == codec.encode("<s>a") == [BOS, *b"a"]
     assert codec.encode_chat(HELLO) == [BOS, *b"[user]hi[assistant]"]
     assert make_codec(add_bos_token=True, chat_template="a").encode_chat(HELLO) == [BOS, *b"a"]
+    assert make_codec(add_bos_token=True, chat_template="\n{{ bos_token }}a").encode_chat(HELLO) == [BOS, *b"a"]
 
 
 def test_a_model_that_wants_no_bos_gets_none(make_codec):
@@ -72,6 +84,33 @@ def test_a_gguf_ends_on_eos_eot_eom_and_well_known_control_tokens(tmp_path):
     tokens = [*byte_tokens(), "<|endoftext|>", "[EOS]", "<|fim|>"]
     path = write_gguf(tmp_path / "model.gguf", tokens=tokens, eot_token_id=1, eom_token_id=2)
     assert load_codec(path).end_tokens == {1, 2, 256, EOS}
+
+
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|endoftext|>", "<|user|>", "<|observation|>"], ["[gMASK]", "<sop>", "<|assistant|>"]),
+        (["[EOS]", "<|im_end|>", "[EOT]"], ["[BOS]", "<|im_middle|>"]),
+        (["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], ["<|begin_of_text|>", "<|end_header_id|>"]),
+    ],
+    ids=["glm", "kimi", "llama3"],
+)
+def test_end_tokens_that_no_config_lists_are_known_by_spelling(tmp_path, form, ends, others):
+    codec = with_control_tokens(tmp_path, form, ends + others)
+    assert codec.end_tokens == {EOS, *codec.encode("".join(ends))}
+    assert len(codec.end_tokens) == 1 + len(ends)
+
+
+def test_an_ordinary_token_spelt_like_an_end_token_is_none(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", tokens=[*byte_tokens(), "</s>"], token_type=None, eos_token_id=0)
+    assert load_codec(path).end_tokens == {0}
+
+
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+def test_think_tags_are_shown_even_as_control_tokens(tmp_path, form):
+    codec = with_control_tokens(tmp_path, form, ["<think>", "</think>"])
+    assert decode(codec, [THINK + 1, *b"a", THINK + 2]) == "<think>a</think>"
 
 
 @pytest.mark.parametrize("model", ["folder", None, "none", "no_vocab"])
@@ -125,6 +164,12 @@ def test_a_tokenizer_of_another_kind_is_refused(tmp_path):
     tokenizer.decoder = decoders.WordPiece()
     with pytest.raises(ModelError, match="WordPiece"):
         load_codec(write_folder(tmp_path, tokenizer))
+
+
+def test_a_folder_with_only_a_sentencepiece_model_is_refused(tmp_path):
+    (tmp_path / "tokenizer.model").touch()
+    with pytest.raises(ModelError, match=r"tokenizer\.model.*--tokenizer"):
+        load_codec(tmp_path)
 
 
 def test_serving_a_chat_imports_neither_torch_nor_ray(tmp_path):

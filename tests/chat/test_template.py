@@ -4,6 +4,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from ktray.chat.codec import load_codec
 from ktray.chat.errors import TextError
 from ktray.errors import ModelError
+from ktray.settings import Settings
 from tests.chat.files import byte_tokenizer, shared_file, write_folder
 
 QUESTION = {"role": "user", "content": 'Is 3 < 5 & "é" 文?\n'}
@@ -11,6 +12,14 @@ CONVERSATIONS = [
     [QUESTION],
     [{"role": "system", "content": "Be brief."}, QUESTION],
     [QUESTION, {"role": "assistant", "content": "<think>\nhm\n</think>\n\nYes."}, QUESTION],
+]
+PUBLISHED = [
+    "GLM-4.6",
+    "Kimi-K2-Instruct",
+    "Qwen-Qwen3-0.6B",
+    "Qwen3-Coder",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "deepseek-ai-DeepSeek-V3.1",
 ]
 
 
@@ -26,17 +35,7 @@ def test_granite_chats_match_transformers(granite_folder):
     assert codec.end_tokens == {0}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "GLM-4.6",
-        "Kimi-K2-Instruct",
-        "Qwen-Qwen3-0.6B",
-        "Qwen3-Coder",
-        "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
-        "deepseek-ai-DeepSeek-V3.1",
-    ],
-)
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_published_templates_match_transformers(tmp_path, name):
     source = shared_file(f"chat-templates/{name}.jinja").read_text()
     oracle = PreTrainedTokenizerFast(
@@ -44,6 +43,39 @@ def test_published_templates_match_transformers(tmp_path, name):
     )
     oracle.save_pretrained(tmp_path)
     assert_renders_as(load_codec(tmp_path), oracle, CONVERSATIONS)
+
+
+def test_smollm_chats_match_transformers(smollm_folder):
+    assert_renders_as(load_codec(smollm_folder), AutoTokenizer.from_pretrained(smollm_folder), CONVERSATIONS)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_force_think_opens_one_block_with_every_published_template(tmp_path, name):
+    settings = Settings(model="m", chat_template=str(shared_file(f"chat-templates/{name}.jinja")), force_think=True)
+    codec = load_codec(write_folder(tmp_path), settings)
+    prompt = codec.encode_chat([QUESTION])
+    text, opening = "".join(map(codec.text_stream().push, prompt)), codec.chat_stream((), prompt).finish()
+    assert (text.count("<think>"), text.count("</think>")) == (1, 0)
+    assert opening.strip() == "<think>"
+    assert text.endswith(opening)
+
+
+@pytest.mark.parametrize(
+    ("template", "force", "prompt", "opening"),
+    [
+        ("a", False, "a", ""),
+        ("a<think>{{ '\\n' }}", False, "a<think>\n", "<think>\n"),
+        ("a<think></think>", False, "a<think></think>", ""),
+        ("a<think>", True, "a<think>", "<think>"),
+        ("a<think> </think> ", True, "a<think>\n", "<think>\n"),
+        ("<think>a", True, "<think>a<think>\n", "<think>\n"),
+    ],
+)
+def test_an_answer_begins_with_the_think_tag_that_ends_its_prompt(tmp_path, template, force, prompt, opening):
+    codec = load_codec(write_folder(tmp_path, chat_template=template), Settings(model="m", force_think=force))
+    tokens = codec.encode_chat([QUESTION])
+    assert tokens == [*prompt.encode()]
+    assert "".join(map(codec.chat_stream((), tokens).push, b"xy")) == opening + "xy"
 
 
 def test_the_template_file_wins_over_the_config(tmp_path):
