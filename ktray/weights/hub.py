@@ -62,7 +62,8 @@ def _folder(repository: str, weights: bool) -> Path:
     usable = [snapshot for snapshot in _snapshots(repository) if _holds_model(snapshot, weights)]
     for snapshot in usable:
         # Another program may have fetched only the config, or only the weights.
-        if (snapshot / "tokenizer.json").exists() and (weights or (snapshot / "tokenizer_config.json").exists()):
+        has_tokens = any((snapshot / name).exists() for name in ("tokenizer.json", "tiktoken.model"))
+        if has_tokens and (weights or (snapshot / "tokenizer_config.json").exists()):
             return snapshot
     try:
         return _download_folder(repository, weights)
@@ -75,6 +76,7 @@ def _folder(repository: str, weights: bool) -> Path:
 def _download_folder(repository: str, weights: bool) -> Path:
     files = _listing(repository)
     text = [f for f in files if f.suffix == ".jinja" or (f.suffix == ".json" and len(f.parts) == 1)]
+    text += [file for file in files if file == Path("tiktoken.model")]  # Kimi has no tokenizer.json
     if not any(file.suffix == ".safetensors" for file in files):
         if (models := gguf_models(files)) and (weights or Path("tokenizer.json") not in files):
             raise ModelError(f"{repository} holds GGUF files; write {repository}:QUANT with one of {_choices(models)}")
