@@ -20,10 +20,11 @@ file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/*.cpp kernels/cpu/mailbox/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${sources})
 target_link_libraries(_native PRIVATE kernel_options Threads::Threads)
 
-# The vector kernels are one source, compiled once for each instruction set into a namespace of that name.
+# The vector kernels are compiled once for each instruction set into a namespace of that name.
 # They are linked last and oldest first, since the linker keeps the first copy of a shared inline function.
+file(GLOB vector_sources CONFIGURE_DEPENDS kernels/cpu/simd/*.cpp kernels/cpu/types/*.cpp)
 function(add_instruction_set name)
-  add_library(${name} OBJECT kernels/cpu/simd/table.cpp)
+  add_library(${name} OBJECT ${vector_sources})
   target_compile_definitions(${name} PRIVATE KTRAY_ISA=${name})
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE kernel_options)

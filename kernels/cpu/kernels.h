@@ -30,12 +30,24 @@ struct Panel {
 
 constexpr int kPanelRows = 32;
 
+// What the codes of an IQ type stand for. ktray/weights/codebooks.py fills it, before the type's first use.
+struct Codebook {
+  int8_t levels[16];  // the weight for each 4-bit code
+  // Points of eight codes, the first four in the low nibbles and the rest in the high, or of four, in the low.
+  uint32_t grid[2048];
+};
+
+// One for each type, whatever the instruction set.
+template <int Id>
+inline Codebook codebook_of;
+
 struct TypeKernels {
   int id;  // as in a GGUF header
   int block_size;
   int block_bytes;
   Encoding encoding;
   int rows_at_once;  // divides kPanelRows; fewer rows take just as long
+  Codebook* codebook;  // null if the type has none
 
   // sums[t][r] = row r of `weights` times x[t], for at most kPanelRows rows. Meanwhile fetches `next` from memory.
   void (*multiply)(const Panel& weights, const uint8_t* const* x, int tokens, float (*sums)[kPanelRows],
@@ -67,8 +79,8 @@ struct Queries {
 };
 
 struct Kernels {
-  const TypeKernels* types;
-  int type_count;
+  // Null for an unknown type.
+  const TypeKernels* (*find_type)(int id);
 
   void (*encode[kEncodings])(const float* x, int count, uint8_t* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);

@@ -32,10 +32,7 @@ struct Matrix {
 
  private:
   static const TypeKernels* find_type(int id) {
-    const Kernels& table = kernels();
-    for (int index = 0; index < table.type_count; ++index) {
-      if (table.types[index].id == id) return &table.types[index];
-    }
+    if (const TypeKernels* type = kernels().find_type(id)) return type;
     throw std::invalid_argument("no CPU kernel reads weights of type " + std::to_string(id));
   }
 };

@@ -18,6 +18,7 @@ namespace nb = nanobind;
 namespace ktray {
 
 void bind_mailbox(nb::module_& module);
+void fill_codebook(const TypeKernels& type);
 
 namespace {
 
@@ -66,6 +67,7 @@ void bind_runtime(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, int type, Address data, ptrdiff_t stride, int rows, int columns) {
         new (self) Matrix(type, at<const uint8_t>(data), stride, rows, columns);
+        fill_codebook(*self->type);
       });
 }
 

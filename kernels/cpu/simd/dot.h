@@ -4,7 +4,7 @@
 // a factor from as_factor. Without VNNI a partial sum is two int16, which limits how much it can take.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/unpack.h"
 
 namespace ktray::KTRAY_ISA {
 
@@ -24,7 +24,7 @@ KTRAY_INLINE Ints multiply_shorts(Ints a, Ints b) { return Ints(KTRAY_BINARY(mad
 
 KTRAY_INLINE Ints widen_bytes(Words quad, int first, int second) {
   const Ints order = (kLaneNumbers & 3) * 0x04000400 + (first << 8 | second << 24);
-  return Ints(Shorts(KTRAY_BINARY(shuffle_epi8, quad, order)) >> 8);
+  return Ints(Shorts(shuffle_bytes(quad, Words(order))) >> 8);
 }
 
 #undef KTRAY_BINARY

@@ -17,7 +17,9 @@ class Product {
 
  public:
   static constexpr TypeKernels kernels() {
-    return {Type::kId, Block::kSize, Type::kBytes, Block::kEncoding, kRows, multiply, dequantise};
+    Codebook* codebook = nullptr;
+    if constexpr (requires { Type::kCodebook; }) codebook = &Type::kCodebook;
+    return {Type::kId, Block::kSize, Type::kBytes, Block::kEncoding, kRows, codebook, multiply, dequantise};
   }
 
  private:
@@ -42,6 +44,11 @@ class Product {
     }
   }
 
+  static KTRAY_INLINE void decode_block(const Tile& tile, auto& block) {
+    Type::decode(tile, block);
+    tile.fetch_rest(Type::kBytes);
+  }
+
   // One token gains nothing from storing what is decoded.
   [[gnu::noinline, gnu::flatten]] static void stream(const Panel& weights, const uint8_t* x, float* sums,
                                                      const Panel& next) {
@@ -52,7 +59,7 @@ class Product {
       Floats sum = {};
       KTRAY_ROLLED for (const uint8_t* end = data + weights.row_bytes; data < end; data += Type::kBytes, ++input) {
         typename Block::Streamed block{*input};
-        Type::decode(Tile(data, weights.stride, ahead, 1), block);
+        decode_block(Tile(data, weights.stride, ahead, 1), block);
         sum = block.added_to(sum);
       }
       store(sums + row, sum);
@@ -64,7 +71,7 @@ class Product {
     for (int tile = 0; tile < Block::kTiles; ++tile) {
       KTRAY_ROLLED for (int block = 0; block < count; ++block) {
         const uint8_t* start = data + tile * kLanes * stride + block * Type::kBytes;
-        Type::decode(Tile(start, stride, ahead, 2), decoded[block][tile]);
+        decode_block(Tile(start, stride, ahead, 2), decoded[block][tile]);
         decoded[block][tile].finish();
       }
     }
@@ -114,5 +121,15 @@ class Product {
     }
   }
 };
+
+// Compiles the products of `Types`, and returns those of the type with this id, or null.
+template <class... Types>
+const TypeKernels* find_among(int id) {
+  static constexpr TypeKernels kTypes[] = {Product<Types>::kernels()...};
+  for (const TypeKernels& type : kTypes) {
+    if (type.id == id) return &type;
+  }
+  return nullptr;
+}
 
 }  // namespace ktray::KTRAY_ISA

@@ -5,6 +5,7 @@
 
 #include "cpu/simd/dot.h"
 #include "cpu/simd/tile.h"
+#include "cpu/simd/unpack.h"
 
 namespace ktray::KTRAY_ISA {
 
@@ -16,6 +17,9 @@ struct QuantShape {
   bool has_mins = false;  // excludes `zero`
 };
 
+// The scale, or the minimum, of a block that is one group and stores none.
+constexpr Words kOne = Words{} + 1;
+
 // weight = step * scale * (code - zero) - min_step * min. Codes, scales and minimums are bytes, four to a lane
 // and in order; scales and minimums are signed.
 //
@@ -23,6 +27,7 @@ struct QuantShape {
 template <QuantShape Shape>
 struct QuantScales {
   static constexpr int kSize = Shape.size;
+  static constexpr int kZero = Shape.zero;
   static constexpr int kGroups = kSize / Shape.group;
 
   Words scales[(kGroups + 3) / 4];

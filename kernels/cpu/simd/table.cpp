@@ -7,8 +7,7 @@
 namespace ktray::KTRAY_ISA {
 
 extern constinit const Kernels table = {
-    .types = kTypes,
-    .type_count = sizeof kTypes / sizeof kTypes[0],
+    .find_type = find_type,
     .encode = {encode_float32, encode_int8<32>, encode_int8<256>},
     .rms_norm = rms_norm,
     .swiglu = swiglu,

@@ -18,14 +18,24 @@ class Tile {
   template <int Count>
   KTRAY_INLINE void read(int offset, Words (&words)[Count]) const {
     ahead_.advance(sizeof words / fetch_ratio_);
+    bytes_read_ += 4 * Count;
     gather(offset, words);
   }
+
+  // The same without fetching, for a few small fields. All 16 bytes must lie in the block.
+  KTRAY_INLINE void peek(int offset, Words (&words)[4]) const { gather(offset, words); }
 
   // The float16 at `offset`, which must be among the first or the last two bytes of the block.
   KTRAY_INLINE Floats read_half(int offset) const {
     Words words[4];
-    gather(offset ? offset - 14 : 0, words);
+    peek(offset ? offset - 14 : 0, words);
     return low_halves(offset ? words[3] >> 16 : words[0]);
+  }
+
+  // Makes up for the bytes of the block that were only peeked at, unless they are too few to matter.
+  KTRAY_INLINE void fetch_rest(int block_bytes) const {
+    const int rest = block_bytes - bytes_read_;
+    if (20 * rest > block_bytes) ahead_.advance(kLanes * rest / fetch_ratio_);
   }
 
  private:
@@ -93,9 +103,7 @@ class Tile {
   ptrdiff_t stride_;
   Prefetcher& ahead_;
   int fetch_ratio_;
+  mutable int bytes_read_ = 0;  // of each row; a constant once a decoder is unrolled
 };
-
-// The same byte four times, for masking quads.
-constexpr uint32_t bytes_of(uint8_t byte) { return byte * 0x01010101u; }
 
 }  // namespace ktray::KTRAY_ISA

@@ -1,5 +1,5 @@
 // Vectors as wide as the instruction set allows. Arithmetic comes from the compiler's vector extension; only
-// what that cannot express is written for each instruction set, here and in dot.h.
+// what that cannot express is written for each instruction set, here, in dot.h and in unpack.h.
 #pragma once
 
 #include <cstddef>
@@ -33,6 +33,7 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Longs = int64_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -194,6 +195,20 @@ KTRAY_INLINE void store_bytes(int8_t* to, Ints values) {
 }
 
 #endif
+
+// The float16 in the low half of each lane, then those in the high half.
+KTRAY_INLINE void both_halves(Words words, Floats (&halves)[2]) {
+#if defined(__AVX2__)
+  constexpr Shorts kNumbers = numbered<Shorts>(std::make_integer_sequence<int, 2 * kLanes>());
+  const Shorts sorted = __builtin_shuffle(Shorts(words), kNumbers % kLanes * 2 + kNumbers / kLanes);
+  KTRAY_UNROLL for (int half = 0; half < 2; ++half) {
+    halves[half] = load_halves(reinterpret_cast<const uint16_t*>(&sorted) + half * kLanes);
+  }
+#else
+  halves[0] = low_halves(words);
+  halves[1] = low_halves(words >> 16);
+#endif
+}
 
 // Adding this rounds a small float to an integer, which then sits in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;

@@ -6,7 +6,7 @@
 namespace ktray::KTRAY_ISA {
 
 struct F32 {
-  using Block = FloatBlock;
+  using Block = FloatBlock<32>;
   static constexpr int kId = 0;
   static constexpr int kBytes = 128;
 
@@ -20,7 +20,7 @@ struct F32 {
 };
 
 struct F16 {
-  using Block = FloatBlock;
+  using Block = FloatBlock<32>;
   static constexpr int kId = 1;
   static constexpr int kBytes = 64;
 
@@ -35,7 +35,7 @@ struct F16 {
 };
 
 struct BF16 {
-  using Block = FloatBlock;
+  using Block = FloatBlock<32>;
   static constexpr int kId = 30;
   static constexpr int kBytes = 64;
 

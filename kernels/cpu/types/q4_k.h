@@ -15,7 +15,7 @@ struct Q4_K {
   static constexpr int kId = 12;
   static constexpr int kBytes = 144;
 
-  static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
+  static KTRAY_INLINE void decode_head(const Tile& tile, auto& block) {
     Words head[4];
     tile.read(0, head);
     block.step = low_halves(head[0]);
@@ -24,7 +24,10 @@ struct Q4_K {
     block.mins[0] = head[2] & bytes_of(0x3f);
     block.scales[1] = (head[3] & bytes_of(0x0f)) | (head[1] >> 2 & bytes_of(0x30));
     block.mins[1] = (head[3] >> 4 & bytes_of(0x0f)) | (head[2] >> 2 & bytes_of(0x30));
+  }
 
+  static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
+    decode_head(tile, block);
     KTRAY_UNROLL for (int pair = 0; pair < 4; ++pair) {
       Words nibbles[8], codes[8];
       tile.read(16 + 32 * pair, nibbles);
