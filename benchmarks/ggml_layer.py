@@ -89,7 +89,10 @@ class GgmlLayer:
 
         ggml.ggml_set_no_alloc(context, False)
         hidden = weights[0].shape[-1]
-        x, ids = ggml.ggml_new_tensor_3d(context, _F32, hidden, 1, 1), ggml.ggml_new_tensor_3d(context, _I32, top_k, 1, 1)
+        x, ids = (
+            ggml.ggml_new_tensor_3d(context, _F32, hidden, 1, 1),
+            ggml.ggml_new_tensor_3d(context, _I32, top_k, 1, 1),
+        )
         gates, ups = (ggml.ggml_mul_mat_id(context, weight, x, ids) for weight in (gate, up))
         out = ggml.ggml_mul_mat_id(context, down, ggml.ggml_swiglu_split(context, gates, ups), ids)
         self._graph = ggml.ggml_new_graph(context)

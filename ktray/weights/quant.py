@@ -45,7 +45,7 @@ MXFP4 = QuantType("MXFP4", 39, 32, 17)
 # No GGUF has this type.
 FP8 = QuantType("FP8", 1000, 128, 132)
 
-QUANT_TYPES = {t.name: t for t in (F32, F16, BF16, Q8_0, Q4_K, Q6_K)}
+QUANT_TYPES = {t.name: t for t in list(globals().values()) if isinstance(t, QuantType)}
 
 # The kernels take rows whose length is a multiple of this, whatever the type.
 COLUMN_MULTIPLE = 32

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from ktray.experts.kernel import ExpertKernel
-from ktray.weights.quant import BF16, F16, F32, Q4_K, Q6_K, Q8_0
+from ktray.weights.quant import BF16, F16, F32, FP8, IQ1_S, IQ2_XXS, MXFP4, Q4_K, Q6_K, Q8_0
 from tests.support.blocks import ISAS, cpus, fenced, instruction_set, int8_variance, random_weight
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, MAX_TOKENS = 256, 512, 5, 3, 400
 TYPES = [(F32, F32, F32), (BF16, BF16, BF16), (Q4_K, Q4_K, Q6_K), (Q8_0, Q6_K, F16), (F16, Q4_K, Q8_0)]
+TYPES += [(IQ1_S, MXFP4, FP8), (FP8, IQ2_XXS, IQ1_S)]
 each_mix = pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(quant.name for quant in types))
 
 

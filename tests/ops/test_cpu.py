@@ -7,15 +7,16 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import numpy as np
 import psutil
 import pytest
 import torch
 
 from ktray.ops.cpu import CpuOps
-from ktray.weights.quant import F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
+from ktray.weights.quant import F32, FP8, QUANT_TYPES
 from ktray.weights.weight import Weight
-from tests.support.blocks import ISAS, cpus, fenced, instruction_set, random_weight
+from tests.support.blocks import ISAS, cpus, fenced, instruction_set, random_weight, set_steps
 
 each_type = pytest.mark.parametrize("quant", QUANT_TYPES.values(), ids=QUANT_TYPES)
 
@@ -28,6 +29,27 @@ def ops(request):
 
 def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def reference_floats(quant, blocks):
+    if quant == FP8:
+        codes = torch.from_numpy(blocks[:, :128]).view(torch.float8_e4m3fn)
+        return codes.float().numpy() * blocks[:, 128:].view(np.float32)
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType(quant.id))
+
+
+@each_type
+def test_random_bytes_decode_exactly(ops, quant):
+    # Enough blocks to meet every point of the largest grid.
+    blocks = np.random.default_rng(quant.id).integers(0, 256, (1024, quant.row_bytes(max(quant.block_size, 32))), "u1")
+    with np.errstate(all="ignore"):
+        expected = reference_floats(quant, blocks)
+    result = ops.embed(ops.load(Weight(quant, blocks)), torch.arange(1024, dtype=torch.int32), 1.0).numpy()
+
+    # Random scales may be infinite or nearly so. NaN must come out as NaN.
+    sane = ~(abs(expected) > 1e30).any(axis=1)
+    assert sane.sum() > 16
+    np.testing.assert_array_equal(result[sane], expected[sane])
 
 
 @each_type
@@ -46,7 +68,8 @@ def test_no_kernel_reads_outside_its_weight(ops, quant, at_end, rows):
     weight = random_weight(quant, rows, 3 * max(quant.block_size, 32))
     plain, guarded = ops.load(weight), ops.load(fenced(weight, at_end))
     x, tokens = normal(2, plain.columns), torch.tensor([0, rows - 1], dtype=torch.int32)
-    assert torch.equal(ops.linear(x, [guarded]), ops.linear(x, [plain]))
+    for batch in (x, x[:1]):
+        assert torch.equal(ops.linear(batch, [guarded]), ops.linear(batch, [plain]))
     assert torch.equal(ops.embed(guarded, tokens, 1.0), ops.embed(plain, tokens, 1.0))
 
 
@@ -59,17 +82,19 @@ def test_weights_are_read_in_place_at_any_address(ops, quant):
     assert torch.equal(ops.linear(x, [matrix]), ops.linear(x, [ops.load(weight)]))
 
 
-@pytest.mark.parametrize("quant", [Q8_0, Q4_K, Q6_K], ids=lambda quant: quant.name)
-@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
-def test_extreme_codes_do_not_saturate(ops, quant, byte):
-    blocks = random_weight(quant, 16, quant.block_size).data
-    codes = {Q8_0: slice(2, None), Q4_K: slice(4, None), Q6_K: slice(0, 208)}[quant]
-    blocks[:, codes] = byte
+@pytest.mark.parametrize(
+    "quant", [quant for quant in QUANT_TYPES.values() if quant.block_size in (32, 256)], ids=lambda quant: quant.name
+)
+def test_extreme_codes_do_not_saturate(ops, quant):
+    # A row for each byte, repeated throughout its block.
+    blocks = np.repeat(np.arange(256, dtype=np.uint8)[:, None], quant.block_bytes, axis=1)
+    set_steps(quant, blocks, np.random.default_rng(0))
     weight = Weight(quant, blocks)
-    x = torch.tensor([[1.0], [-1.0]]).repeat(1, quant.block_size)
-    expected = x.double() @ torch.tensor(weight.to_floats()).double().T
-    # Q4_K subtracts two sums of up to a thousand, each rounded to float32.
-    torch.testing.assert_close(ops.linear(x, [ops.load(weight)]).double(), expected, rtol=1e-6, atol=1e-4)
+    floats = torch.tensor(weight.to_floats()).double()
+    x = torch.cat([torch.ones(1, quant.block_size), -torch.ones(1, quant.block_size)])
+    error = ops.linear(x, [ops.load(weight)]) - x.double() @ floats.T
+    # Types with minimums subtract two sums of up to a thousand, each rounded to float32.
+    assert (error.abs() <= 1e-4 + 1e-6 * floats.sum(1).abs()).all()
 
 
 @each_type
