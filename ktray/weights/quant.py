@@ -45,7 +45,8 @@ MXFP4 = QuantType("MXFP4", 39, 32, 17)
 # No GGUF has this type.
 FP8 = QuantType("FP8", 1000, 128, 132)
 
-QUANT_TYPES = {t.name: t for t in list(globals().values()) if isinstance(t, QuantType)}
+# Every type above. Each has a decoder in kernels/cpu/types and one in kernels/gpu.
+QUANT_TYPES = {name: value for name, value in vars().items() if isinstance(value, QuantType)}
 
 # The kernels take rows whose length is a multiple of this, whatever the type.
 COLUMN_MULTIPLE = 32
