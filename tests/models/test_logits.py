@@ -82,3 +82,9 @@ def test_the_loosest_tolerance_catches_a_mistake(family, mistake, device, monkey
     error = error_of(tiny_model(family, "gguf-quant"), device)
     record_property("error", error)
     assert error > tolerance(device, "gguf-quant")
+
+
+@pytest.mark.parametrize(("family", "feature"), [("glm", "qk_norm"), ("qwen2_moe", "shared_gate")])
+def test_the_loosest_tolerance_catches_a_missing_feature(family, feature, monkeypatch):
+    change_spec(monkeypatch, lambda spec: replace(spec, **{feature: False}))
+    assert error_of(tiny_model(family, "gguf-quant"), "cpu") > tolerance("cpu", "gguf-quant")

@@ -1,4 +1,4 @@
-"""The one real model that tests use, as published and at Q4_K_M, with `transformers` as its oracle."""
+"""The real model with experts that tests use, as published and at Q4_K_M, with `transformers` as its oracle."""
 
 import functools
 import json
@@ -89,14 +89,18 @@ At a quarter to twelve the fog lifted, all at once, like a cloth pulled off a ta
 
 
 @functools.cache
-def granite_folder():
+def hub_folder(name):
     """Uses the network only if the Hugging Face cache lacks a file."""
-    cached = [huggingface_hub.try_to_load_from_cache(GRANITE, name) for name in _FILES]
+    cached = [huggingface_hub.try_to_load_from_cache(name, file) for file in _FILES]
     if all(isinstance(path, str) for path in cached):
         return Path(cached[0]).parent
     if huggingface_hub.is_offline_mode():
-        pytest.skip(f"{GRANITE} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set")
-    return Path(huggingface_hub.snapshot_download(GRANITE, allow_patterns=_FILES))
+        pytest.skip(f"{name} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set")
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES))
+
+
+def granite_folder():
+    return hub_folder(GRANITE)
 
 
 def granite_q4_k_m():

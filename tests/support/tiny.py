@@ -187,7 +187,7 @@ _CONFIGS = {
         "model_type": "qwen2_moe",
         "decoder_sparse_step": 1,
         "moe_intermediate_size": 256,
-        "shared_expert_intermediate_size": 768,
+        "shared_expert_intermediate_size": 512,
         "num_experts": 6,
         "num_experts_per_tok": 2,
         "norm_topk_prob": False,
