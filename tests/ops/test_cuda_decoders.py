@@ -12,11 +12,10 @@ import torch
 
 from ktray.ops.cuda_tables import tables_header
 from ktray.ops.nvrtc import SOURCES
-from ktray.weights import quant as declared
+from ktray.weights.quant import FP8, QUANT_TYPES
 from ktray.weights.weight import Weight
 from tests.support.blocks import fenced
 
-TYPES = {name: value for name, value in vars(declared).items() if isinstance(value, declared.QuantType)}
 ENTRY = """
 extern "C" int {name}(const ktray::u8* row, ktray::Unit* out, int units) {{
   misaligned_loads = 0;
@@ -35,20 +34,20 @@ def decoders(tmp_path_factory):
         shutil.copy(header, folder)
     shutil.copy(Path(__file__).with_name("cuda_on_host.h"), folder / "ptx.cuh")
     (folder / "tables.cuh").write_bytes(tables_header())
-    entries = "".join(ENTRY.format(name=name, decoder=name.replace("_", "")) for name in TYPES)
+    entries = "".join(ENTRY.format(name=name, decoder=name.replace("_", "")) for name in QUANT_TYPES)
     (folder / "decoders.cpp").write_text('#include "quant.cuh"\n' + entries)
     subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", "decoders.cpp", "-o", "all.so"], cwd=folder, check=True)
     return ctypes.CDLL(str(folder / "all.so"))
 
 
 def dequantise(quant, blocks):
-    if quant == declared.FP8:
+    if quant == FP8:
         codes = torch.from_numpy(blocks[:, :128]).view(torch.float8_e4m3fn)
         return codes.float().numpy() * blocks[:, 128:].view(np.float32)
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType(quant.id))
 
 
-@pytest.mark.parametrize("quant", TYPES.values(), ids=TYPES)
+@pytest.mark.parametrize("quant", QUANT_TYPES.values(), ids=QUANT_TYPES)
 @pytest.mark.parametrize("at_end", [False, True])
 def test_random_bytes_decode_exactly_by_aligned_loads_within_the_matrix(decoders, quant, at_end):
     blocks = np.random.default_rng(quant.id).integers(0, 256, (2048, quant.block_bytes), np.uint8)
