@@ -5,9 +5,9 @@ import json
 import pytest
 import safetensors.torch
 import tokenizers
+import torch
 
 from tests.support import convert
-from tests.support.devices import CPU_AND_GPU
 from tests.support.granite import TEXT, hub_folder
 from tests.support.llama import llama_logits
 from tests.support.oracle import logit_error, tolerance
@@ -41,11 +41,21 @@ def ktray_logits(path, tokens, device):
         return pipeline.logits([tokens], prefill=185)[0]
 
 
-@pytest.mark.parametrize("device", CPU_AND_GPU)
-def test_as_published(folder, tokens, expected, device, record_property):
-    error = logit_error(ktray_logits(folder, tokens, device), expected)
+def test_as_published_on_the_cpu(folder, tokens, expected, record_property):
+    error = logit_error(ktray_logits(folder, tokens, "cpu"), expected)
     record_property("error", error)
-    assert error < tolerance(device, "safetensors")
+    assert error < tolerance("cpu", "safetensors")
+
+
+@pytest.mark.gpu
+def test_as_published_on_a_gpu(folder, tokens, expected, record_property):
+    """By Granite's bounds. Given bf16 operands, `transformers` itself has a `logit_error` of 0.047 here."""
+    actual = ktray_logits(folder, tokens, "cuda")
+    ours, theirs = (torch.from_numpy(logits).double().log_softmax(-1) for logits in (actual, expected))
+    divergence = float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+    record_property("divergence", divergence)
+    assert (actual.argmax(-1) == expected.argmax(-1)).mean() >= 0.97
+    assert divergence <= 0.003
 
 
 @pytest.mark.slow
