@@ -9,6 +9,8 @@ from ktray.errors import ModelError
 from ktray.weights.file_names import gguf_models, gguf_shards, quant_name, set_name
 from ktray.weights.safetensors_folder import read_config, safetensors_shards
 
+_TOKENIZERS = ("tokenizer.json", "tiktoken.model")
+
 
 class _HubError(ModelError):
     """The hub cannot be reached, or refuses."""
@@ -62,8 +64,8 @@ def _folder(repository: str, weights: bool) -> Path:
     usable = [snapshot for snapshot in _snapshots(repository) if _holds_model(snapshot, weights)]
     for snapshot in usable:
         # Another program may have fetched only the config, or only the weights.
-        has_tokens = any((snapshot / name).exists() for name in ("tokenizer.json", "tiktoken.model"))
-        if has_tokens and (weights or (snapshot / "tokenizer_config.json").exists()):
+        has_tokenizer = any((snapshot / name).exists() for name in _TOKENIZERS)
+        if has_tokenizer and (weights or (snapshot / "tokenizer_config.json").exists()):
             return snapshot
     try:
         return _download_folder(repository, weights)
@@ -75,18 +77,17 @@ def _folder(repository: str, weights: bool) -> Path:
 
 def _download_folder(repository: str, weights: bool) -> Path:
     files = _listing(repository)
-    text = [f for f in files if f.suffix == ".jinja" or (f.suffix == ".json" and len(f.parts) == 1)]
-    text += [file for file in files if file == Path("tiktoken.model")]  # Kimi has no tokenizer.json
+    text = [f for f in files if len(f.parts) == 1 and (f.suffix in (".json", ".jinja") or f.name in _TOKENIZERS)]
     if not any(file.suffix == ".safetensors" for file in files):
-        if (models := gguf_models(files)) and (weights or Path("tokenizer.json") not in files):
+        if (models := gguf_models(files)) and (weights or not any(f.name in _TOKENIZERS for f in text)):
             raise ModelError(f"{repository} holds GGUF files; write {repository}:QUANT with one of {_choices(models)}")
         if weights or not text:
             raise ModelError(f"{repository} has no safetensors or GGUF model")
-    # config.json comes after the other text, so a cache that has it was not interrupted before the chat template.
-    config = Path("config.json")
-    folder = _download(repository, [file for file in text if file != config] or text)
-    if config in text:
-        _download(repository, [config], folder.name)
+    # The tokenizer comes after the other text, so a cache that has it was not interrupted before the chat template.
+    tokenizers = [file for file in text if file.name in _TOKENIZERS]
+    folder = _download(repository, [file for file in text if file not in tokenizers])
+    if tokenizers:
+        _download(repository, tokenizers, folder.name)
     if weights:
         read_config(folder)  # refuses AWQ and the like before hundreds of gigabytes are fetched
         _download(repository, [shard.relative_to(folder) for shard in safetensors_shards(folder)], folder.name)
@@ -94,7 +95,9 @@ def _download_folder(repository: str, weights: bool) -> Path:
 
 
 def _holds_model(snapshot: Path, weights: bool) -> bool:
-    return (snapshot / "config.json").exists() and (not weights or all(map(Path.exists, safetensors_shards(snapshot))))
+    if weights:
+        return (snapshot / "config.json").exists() and all(shard.exists() for shard in safetensors_shards(snapshot))
+    return any((snapshot / name).exists() for name in ("config.json", *_TOKENIZERS))
 
 
 def _snapshots(repository: str) -> list[Path]:

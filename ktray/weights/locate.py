@@ -39,7 +39,7 @@ def _in_folder(folder: Path, weights: bool) -> Path:
     models = _models_in(folder) or [model for inner in _visible(folder, "*/") for model in _models_in(inner)]
     if len(models) == 1:
         return models[0].parent if models[0].suffix == ".safetensors" else models[0]
-    if not weights and any((folder / name).exists() for name in ("config.json", "tokenizer.json")):
+    if not weights and any((folder / name).exists() for name in ("config.json", "tokenizer.json", "tiktoken.model")):
         return folder
     if models:
         names = ", ".join(str(model.relative_to(folder)) for model in models)
