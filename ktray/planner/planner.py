@@ -9,6 +9,7 @@ from typing import Any
 
 from ktray.attention.spec import PAGE_SIZE, pages_for
 from ktray.errors import PlanError, format_bytes
+from ktray.experts.shard import check_from_disk
 from ktray.models.model import Model
 from ktray.planner.hardware import Hardware
 from ktray.planner.layout import lay_out
@@ -62,6 +63,8 @@ class Planner:
             )
         pages = pages_for(kv_tokens or max(DEFAULT_KV_TOKENS, context or 0))
         plan = self._lay_out(settings, pages)
+        if settings.experts_from_disk and plan.host_expert_layers:
+            check_from_disk(self.model.experts(plan.host_expert_layers[0]))
         if kv_tokens or self.memory(plan).fits:
             return plan
         least = pages_for(context or min(_USEFUL_CONTEXT, limit))

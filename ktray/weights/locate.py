@@ -36,7 +36,10 @@ def locate_model(model: str, weights: bool = True) -> Path:
 
 
 def _in_folder(folder: Path, weights: bool) -> Path:
-    models = _models_in(folder) or [model for inner in _visible(folder, "*/") for model in _models_in(inner)]
+    models = _models_in(folder)
+    if not any(model.suffix == ".safetensors" for model in models):
+        # GGUF repositories keep small quants at the top, and each large one in a folder.
+        models += [model for inner in _visible(folder, "*/") for model in _models_in(inner)]
     if len(models) == 1:
         return models[0].parent if models[0].suffix == ".safetensors" else models[0]
     if not weights and any((folder / name).exists() for name in ("config.json", "tokenizer.json", "tiktoken.model")):

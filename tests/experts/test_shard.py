@@ -31,6 +31,12 @@ def test_slices_cover_each_expert_once_and_balance_over_experts(path, shards):
     assert len({sum(parts[shard].size for parts in slices) for shard in range(shards)}) == 1
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_experts_left_on_disk_give_the_same_logits(path, shards):
+    with Pipeline(path, shards=shards) as held, Pipeline(path, shards=shards, experts_from_disk=True) as mapped:
+        np.testing.assert_array_equal(mapped.logits([[1, 2, 3]]), held.logits([[1, 2, 3]]))
+
+
 def test_a_shard_pins_its_threads_and_leaves_the_caller_alone(path):
     allowed, earlier = os.sched_getaffinity(0), {thread.id for thread in psutil.Process().threads()}
     with Pipeline(path) as pipeline:

@@ -7,7 +7,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from ktray.errors import ModelError
+from ktray.errors import ModelError, PlanError
+from ktray.models.model import Model
+from ktray.planner.hardware import probe_hardware
+from ktray.planner.planner import make_plan
+from ktray.settings import Settings
 from ktray.weights.checkpoint import open_checkpoint
 from ktray.weights.quant import FP8
 from ktray.weights.weight import Weight
@@ -86,6 +90,12 @@ def deepseek(tmp_path_factory):
     tokens = random_tokens(original, 40)
     logits = convert.transformers_logits(convert.transformers_model(original.config, values), tokens)
     return write_folder(tmp_path_factory.mktemp("fp8"), tensors, config), tokens, logits
+
+
+def test_the_plan_refuses_to_leave_them_on_disk(deepseek):
+    settings = Settings(model=str(deepseek[0]), experts_from_disk=True, device="cpu")
+    with pytest.raises(PlanError, match="--experts-from-disk cannot run FP8"):
+        make_plan(settings, Model(deepseek[0]), probe_hardware())
 
 
 @pytest.mark.parametrize("device", CPU_AND_GPU)

@@ -47,7 +47,7 @@ def test_a_safetensors_shard_selects_its_folder(tmp_path):
         (["mmproj-F16.gguf"], "holds no safetensors or GGUF model"),
         (["a.gguf", "b-00002-of-00002.gguf"], "holds 2 models; .*: a.gguf, b-00001-of-00002.gguf"),
         (["a-00001-of-00002.gguf", "a-00002-of-00003.gguf"], "holds 2 models"),
-        (["Q2_K/a.gguf", "Q8_0/a.gguf"], "holds 2 models; .*: Q2_K/a.gguf, Q8_0/a.gguf"),
+        (["a.gguf", "Q2_K/a.gguf", "Q8_0/a.gguf"], "holds 3 models; .*: a.gguf, Q2_K/a.gguf, Q8_0/a.gguf"),
         (["a.gguf", "model.safetensors"], "holds 2 models; .*: a.gguf, model.safetensors"),
         (["a.gguf.part1of2", "a.gguf.part2of2"], "is a piece of a file; join the pieces"),
         (["config.json", "pytorch_model.bin"], "is a PyTorch pickle"),
