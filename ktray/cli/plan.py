@@ -19,7 +19,7 @@ from ktray.planner.plan import DeploymentPlan
 from ktray.planner.planner import DoesNotFit, Planner
 from ktray.planner.speed import estimate_speed
 from ktray.settings import Settings, format_ranges
-from ktray.weights.locate import locate_model
+from ktray.weights.locate import locate_headers
 
 _PARTS = ("weights", "experts", "kv", "workspaces", "overhead", "left")
 
@@ -35,7 +35,8 @@ def plan(
 ) -> None:
     """Show where `ktray serve` would put a model, and how fast it should run. Reads only headers."""
     machine = read_hardware(hardware) if hardware else probe_hardware()
-    planner = Planner(Model(locate_model(settings.model), settings.rope_scaling), machine)
+    with locate_headers(settings.model) as path:
+        planner = Planner(Model(path, settings.rope_scaling), machine)
     show = _print_json if as_json else _print_table
     try:
         show(describe(planner, planner.plan(settings)))

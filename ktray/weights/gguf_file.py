@@ -38,16 +38,7 @@ def read_gguf(path: Path) -> GgufFile:
     file = MappedFile.open(path)
     header = _Header(file)
     metadata, tensor_count = header.metadata()
-    listed = {}
-    for _ in range(tensor_count):
-        name = header.name()
-        if name in listed:
-            raise header.damaged(f"lists tensor {name} twice")
-        dimensions = header.count("I", f"dimensions for tensor {name}", _MAX_DIMENSIONS)
-        shape = [header.scalar("Q") for _ in range(dimensions)][::-1] or [1]
-        if min(shape) < 1:
-            raise header.damaged(f"gives tensor {name} the shape {tuple(shape)}")
-        listed[name] = shape, header.scalar("I"), header.scalar("Q")
+    listed = header.tensors(tensor_count)
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
         raise header.damaged(f"has an alignment of {alignment!r:.80}")
@@ -68,6 +59,20 @@ def read_gguf_metadata(path: Path) -> dict[str, Any]:
     return _Header(MappedFile.open(first_shard(path))).metadata()[0]
 
 
+def holds_gguf_header(path: Path) -> bool:
+    """Whether the start of a file, as far as it has been downloaded, has all of the header."""
+    header = _Header(MappedFile.open(path))
+    try:
+        header.tensors(header.metadata()[1])
+    except _EndsInHeader:
+        return False
+    return True
+
+
+class _EndsInHeader(ModelError):
+    pass
+
+
 class _Header:
     def __init__(self, file: MappedFile) -> None:
         self._file, self._end = file, min(len(file), _MAX_HEADER_BYTES)
@@ -84,24 +89,38 @@ class _Header:
             raise ModelError(f"{path} is a big-endian GGUF, made for IBM Z; download the ordinary, little-endian one")
         if (number := int.from_bytes(version, "little")) not in (2, 3):
             raise ModelError(f"{path} has GGUF version {number}; ktray reads versions 2 and 3")
-        tensor_count, metadata = self.count("Q", "tensors", _MAX_ENTRIES), {}
-        for _ in range(self.count("Q", "keys", _MAX_ENTRIES)):
-            key = self.name()
+        tensor_count, metadata = self._count("Q", "tensors", _MAX_ENTRIES), {}
+        for _ in range(self._count("Q", "keys", _MAX_ENTRIES)):
+            key = self._name()
             if key in metadata:
                 raise self.damaged(f"lists the key {key!r} twice")
             metadata[key] = self._value(key)
         return metadata, tensor_count
 
-    def scalar(self, code: str) -> Any:
+    def tensors(self, count: int) -> dict[str, tuple[list[int], int, int]]:
+        """The shape, type and offset of each."""
+        listed = {}
+        for _ in range(count):
+            name = self._name()
+            if name in listed:
+                raise self.damaged(f"lists tensor {name} twice")
+            dimensions = self._count("I", f"dimensions for tensor {name}", _MAX_DIMENSIONS)
+            shape = [self._scalar("Q") for _ in range(dimensions)][::-1] or [1]
+            if min(shape) < 1:
+                raise self.damaged(f"gives tensor {name} the shape {tuple(shape)}")
+            listed[name] = shape, self._scalar("I"), self._scalar("Q")
+        return listed
+
+    def _scalar(self, code: str) -> Any:
         return struct.unpack("<" + code, self._take(struct.calcsize(code)))[0]
 
-    def count(self, code: str, what: str, limit: int) -> int:
-        if (count := self.scalar(code)) > limit:
+    def _count(self, code: str, what: str, limit: int) -> int:
+        if (count := self._scalar(code)) > limit:
             raise self.damaged(f"claims {count:,} {what}")
         return count
 
-    def name(self) -> str:
-        return self._take(self.count("Q", "bytes for a name", _MAX_NAME_BYTES)).decode(errors="replace")
+    def _name(self) -> str:
+        return self._take(self._count("Q", "bytes for a name", _MAX_NAME_BYTES)).decode(errors="replace")
 
     def damaged(self, what: str) -> ModelError:
         return ModelError(f"{self._file.path} is damaged: its header {what}; download it again")
@@ -111,26 +130,26 @@ class _Header:
         if self.offset > self._end:
             if self.offset > _MAX_HEADER_BYTES:
                 raise self.damaged(f"claims to be {self.offset:,} bytes long or more")
-            raise ModelError(f"{self._file.path} is truncated: it ends inside its header; download it again")
+            raise _EndsInHeader(f"{self._file.path} is truncated: it ends inside its header; download it again")
         return self._file[start : self.offset]
 
     def _string(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
 
     def _value(self, key: str) -> Any:
-        kind = self.scalar("I")
+        kind = self._scalar("I")
         if kind in _SCALARS:
-            return self.scalar(_SCALARS[kind])
+            return self._scalar(_SCALARS[kind])
         if kind == _STRING:
             return self._string()
         if kind == _ARRAY:
-            kind = self.scalar("I")
+            kind = self._scalar("I")
             if kind in _SCALARS:
                 dtype = np.dtype("<" + _SCALARS[kind])
-                count = self.count("Q", f"numbers for {key}", _MAX_HEADER_BYTES)
+                count = self._count("Q", f"numbers for {key}", _MAX_HEADER_BYTES)
                 return np.frombuffer(self._take(count * dtype.itemsize), dtype)
             if kind == _STRING:
-                count = self.count("Q", f"strings for {key}", self._strings_left)
+                count = self._count("Q", f"strings for {key}", self._strings_left)
                 self._strings_left -= count
                 return [self._string() for _ in range(count)]
         raise self.damaged(f"has nested arrays for {key}" if kind == _ARRAY else f"gives {key} the unknown kind {kind}")

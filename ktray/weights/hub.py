@@ -8,6 +8,7 @@ from pathlib import Path
 from ktray.errors import ModelError
 from ktray.weights.file_names import gguf_models, gguf_shards, quant_name, set_name
 from ktray.weights.safetensors_folder import read_config, safetensors_shards
+from ktray.weights.stand_ins import fetch_stand_ins
 
 _TOKENIZERS = ("tokenizer.json", "tiktoken.model")
 
@@ -16,12 +17,15 @@ class _HubError(ModelError):
     """The hub cannot be reached, or refuses."""
 
 
-def from_hub(repository: str, quant: str, weights: bool) -> Path:
-    """With `quant`, the first shard of that GGUF. Without, a folder."""
-    return _gguf(repository, quant, weights) if quant else _folder(repository, weights)
+def from_hub(repository: str, quant: str, weights: bool, stand_ins: Path | None = None) -> Path:
+    """With `quant`, the first shard of that GGUF. Without, a folder.
+
+    Weights that are not cached are downloaded, unless there is a folder for `stand_ins`, which have only headers.
+    """
+    return _gguf(repository, quant, weights, stand_ins) if quant else _folder(repository, weights, stand_ins)
 
 
-def _gguf(repository: str, quant: str, weights: bool) -> Path:
+def _gguf(repository: str, quant: str, weights: bool, stand_ins: Path | None) -> Path:
     def needed(first: Path) -> list[Path]:
         return gguf_shards(first) if weights else [first]
 
@@ -36,6 +40,10 @@ def _gguf(repository: str, quant: str, weights: bool) -> Path:
     if len(found) != 1:
         problem = f"{len(found)} models that are {quant}" if found else f"no quant {quant}"
         raise ModelError(f"{repository} has {problem}; after the colon, give one of {_choices(found or models)}")
+    if stand_ins:
+        with _explained(repository):
+            fetch_stand_ins(repository, needed(found[0]), stand_ins)
+        return stand_ins / found[0]
     return _download(repository, needed(found[0])) / found[0]
 
 
@@ -60,7 +68,7 @@ def _full_name(model: Path) -> str:
     return str(model.parent / set_name(model))
 
 
-def _folder(repository: str, weights: bool) -> Path:
+def _folder(repository: str, weights: bool, stand_ins: Path | None) -> Path:
     usable = [snapshot for snapshot in _snapshots(repository) if _holds_model(snapshot, weights)]
     for snapshot in usable:
         # Another program may have fetched only the config, or only the weights.
@@ -68,14 +76,14 @@ def _folder(repository: str, weights: bool) -> Path:
         if has_tokenizer and (weights or (snapshot / "tokenizer_config.json").exists()):
             return snapshot
     try:
-        return _download_folder(repository, weights)
+        return _download_folder(repository, weights, stand_ins)
     except _HubError:
         if usable:
             return usable[0]
         raise
 
 
-def _download_folder(repository: str, weights: bool) -> Path:
+def _download_folder(repository: str, weights: bool, stand_ins: Path | None) -> Path:
     files = _listing(repository)
     text = [f for f in files if len(f.parts) == 1 and (f.suffix in (".json", ".jinja") or f.name in _TOKENIZERS)]
     if not any(file.suffix == ".safetensors" for file in files):
@@ -88,10 +96,17 @@ def _download_folder(repository: str, weights: bool) -> Path:
     folder = _download(repository, [file for file in text if file not in tokenizers])
     if tokenizers:
         _download(repository, tokenizers, folder.name)
-    if weights:
-        read_config(folder)  # refuses AWQ and the like before hundreds of gigabytes are fetched
-        _download(repository, [shard.relative_to(folder) for shard in safetensors_shards(folder)], folder.name)
-    return folder
+    if not weights:
+        return folder
+    read_config(folder)  # refuses AWQ and the like before hundreds of gigabytes are fetched
+    shards = [shard.relative_to(folder) for shard in safetensors_shards(folder)]
+    if not stand_ins or _holds_model(folder, weights):
+        return _download(repository, shards, folder.name)
+    for file in text:
+        (stand_ins / file).symlink_to(folder / file)
+    with _explained(repository):
+        fetch_stand_ins(repository, shards, stand_ins)
+    return stand_ins
 
 
 def _holds_model(snapshot: Path, weights: bool) -> bool:
@@ -133,6 +148,8 @@ def _explained(repository: str) -> Iterator[None]:
 
     try:
         yield
+    except ModelError:
+        raise
     except Exception as error:  # the hub's client lets through those of its HTTP library, which varies
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         if isinstance(error, RepositoryNotFoundError):

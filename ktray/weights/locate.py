@@ -1,7 +1,10 @@
 """Finds a model on disk, downloading it if it is a hub id."""
 
+import contextlib
 import os
 import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from ktray.errors import ModelError
@@ -33,6 +36,17 @@ def locate_model(model: str, weights: bool = True) -> Path:
         return _in_folder(path, weights)
     _refuse_piece(path)
     return path.parent if path.suffix == ".safetensors" else first_shard(path)
+
+
+@contextlib.contextmanager
+def locate_headers(model: str) -> Iterator[Path]:
+    """As `locate_model`, but from the hub only headers are fetched. Such a model can be planned, and must not run."""
+    if not is_hub_id(model):
+        yield locate_model(model)
+        return
+    repository, _, quant = model.partition(":")
+    with tempfile.TemporaryDirectory(prefix="ktray-headers-") as folder:
+        yield from_hub(repository, quant, True, Path(folder))
 
 
 def _in_folder(folder: Path, weights: bool) -> Path:

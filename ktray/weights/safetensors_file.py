@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,13 @@ def read_safetensors(file: MappedFile) -> dict[str, Entry]:
         return {name: _entry(file, name, fields, 8 + length) for name, fields in header.items()}
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         raise ModelError(f"{file.path} has a damaged safetensors header") from None
+
+
+def holds_safetensors_header(path: Path) -> bool:
+    """Whether the start of a file, as far as it has been downloaded, has all that `read_safetensors` would read."""
+    with path.open("rb") as reader:
+        length = int.from_bytes(reader.read(8), "little")
+    return length > MAX_JSON_BYTES or path.stat().st_size >= 8 + length
 
 
 def _entry(file: MappedFile, name: str, fields: dict[str, Any], base: int) -> Entry:

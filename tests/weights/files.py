@@ -14,11 +14,13 @@ def numbered_tensors(count=6):
     return {f"t{i}": np.full((2, 32), i, np.float32) for i in range(count)}
 
 
-def write_gguf(path, tensors=None, name="small", types=None, **options):
+def write_gguf(path, tensors=None, types=None, tokens=None, **options):
     """`options` are `GGUFWriter`'s, such as `split_max_tensors`. Returns the files."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, "llama", **options)
-    writer.add_name(name)
+    writer.add_name("small")
+    if tokens:
+        writer.add_token_list(tokens)
     for key, values in (tensors or numbered_tensors()).items():
         writer.add_tensor(key, values, raw_dtype=(types or {}).get(key))
     return _finish(writer, path)

@@ -1,5 +1,6 @@
 """As much of the Hugging Face hub as a download needs, on loopback."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -24,7 +25,7 @@ class _Handler(BaseHTTPRequestHandler):
         files = self.server.repositories.get(repository)
         if files is None:
             return self._answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        commit = _digest(repr(files).encode())
+        commit = _digest(b"".join(name.encode() + content for name, content in files.items()))
         if rest.startswith("/resolve/"):
             name = rest.split("/", 3)[3]
             if self.command == "GET":
@@ -44,7 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with contextlib.suppress(ConnectionError):  # a client that wants only a header hangs up
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -8,6 +8,7 @@ import uuid
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from ktray.errors import ModelError
@@ -15,6 +16,7 @@ from ktray.weights.checkpoint import open_checkpoint
 from ktray.weights.locate import locate_model
 from tests.weights.files import numbered_tensors, write_folder, write_gguf
 from tests.weights.hub_mock import Hub
+from tests.weights.outline import outline
 
 Q4 = [f"Q4_K_M/m-Q4_K_M-0000{i}-of-00002.gguf" for i in (1, 2)]
 OTHERS = ["m-UD-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-Q8_0.gguf", "m-big-Q8_0.gguf", "m [1]-F16.gguf", "mmproj-F16.gguf"]
@@ -45,6 +47,9 @@ class Repository:
         self.hub.requests.clear()
         self.hub.downloads.clear()
         return self._process.submit(locate_model, self.name + suffix, weights).result()
+
+    def outline(self, suffix=""):
+        return self._process.submit(outline, self.name + suffix).result()
 
     @property
     def downloaded(self):
@@ -142,3 +147,19 @@ def test_an_unreadable_quantisation_is_refused_before_its_weights_are_fetched(sa
     with pytest.raises(ModelError, match="quant_method 'awq'"):
         safetensors.locate()
     assert safetensors.downloaded == TEXT
+
+
+@pytest.mark.parametrize("suffix", ["", ":F32"])
+def test_a_plan_fetches_headers_and_leaves_the_weights(client, tmp_path, suffix):
+    tensors = {name: np.ones((1024, 1024), np.float32) for name in "ab"}
+    if suffix:
+        write_gguf(tmp_path / "F32/m.gguf", tensors, tokens=["x" * 50] * 12000, split_max_tensors=1)
+    else:
+        write_folder(tmp_path, tensors | numbered_tensors(1))
+    repository = Repository(client, tmp_path, [])
+    path, found = repository.outline(suffix)
+    assert found["a"] == found["b"] == ((1024, 1024), 0.0)
+    assert not path.exists()
+    whole = repository.locate(suffix)
+    path, found = repository.outline(suffix)
+    assert (path, found["a"]) == (whole, ((1024, 1024), 1.0))
