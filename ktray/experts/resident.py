@@ -14,7 +14,6 @@ from ktray.experts.slices import Expert
 from ktray.ops.base import Matrix, Ops
 from ktray.ops.cuda_experts import SortedPairs, kernels_for
 from ktray.ops.nvrtc import load_all
-from ktray.weights.pages import loading
 from ktray.weights.quant import QuantType
 from ktray.weights.weight import Weight
 
@@ -40,8 +39,7 @@ class ResidentExperts:
                     "so they cannot stay on a GPU; leave the layer out of --gpu-expert-layers"
                 )
         self.prepare(weight.type for weight in experts[0])
-        with loading([weight for expert in experts for weight in expert], copies_all=True):
-            self._layers[layer] = [self._stack(weights) for weights in kinds]
+        self._layers[layer] = [self._stack(weights) for weights in kinds]
 
     def alone(self) -> "ResidentExperts":
         """The same layers, with all others left out."""
@@ -80,6 +78,5 @@ class ResidentExperts:
         data = torch.empty(len(weights), rows, quant.row_bytes(columns), dtype=torch.uint8, device=self._ops.device)
         buffer = np.empty(weights[0].nbytes, np.uint8)  # torch takes only writable arrays
         for slot, weight in zip(data, weights, strict=True):
-            staged = weight.copy_to(np.empty(weight.nbytes, np.uint8))  # torch takes only writable arrays
-            slot.copy_(torch.from_numpy(staged.data))
+            slot.copy_(torch.from_numpy(weight.copy_to(buffer).data))
         return Matrix(quant, data, rows, columns)

@@ -105,4 +105,4 @@ def test_logits_match_transformers(deepseek, shards, device, record_property):
     with Pipeline(folder, device, shards, chunk_size=32, max_batch_size=1) as pipeline:
         error = logit_error(*pipeline.logits([tokens], prefill=32), expected)
     record_property("error", error)
-    assert error < tolerance(device, "gguf-quant")
+    assert error < tolerance(device, "safetensors")
