@@ -103,7 +103,7 @@ class Config:
     def number(self, name: str, default: float | None = None) -> float:
         """A positive number, which may be 0 only if that is the default."""
         value = self.get(name, default)
-        if type(value) not in (int, float) or not (0 < value < 1e30 or value == default):
+        if type(value) not in (int, float) or not (1e-30 < value < 1e30 or value == default):
             raise self._bad_value(name, value, "a positive number")
         return float(value)
 
