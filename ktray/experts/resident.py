@@ -77,7 +77,6 @@ class ResidentExperts:
         quant, (rows, columns) = weights[0].type, weights[0].shape
         data = torch.empty(len(weights), rows, quant.row_bytes(columns), dtype=torch.uint8, device=self._ops.device)
         buffer = np.empty(weights[0].nbytes, np.uint8)  # torch takes only writable arrays
-        staging = np.empty(weights[0].nbytes, np.uint8)  # torch takes only writable arrays
         for slot, weight in zip(data, weights, strict=True):
             slot.copy_(torch.from_numpy(weight.copy_to(buffer).data))
         return Matrix(quant, data, rows, columns)
