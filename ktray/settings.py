@@ -17,7 +17,7 @@ TOKEN_COUNTS = ("context_length", "kv_tokens", "chunk_size", "max_tokens")  # wh
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
-    model: str = Field(min_length=1, description="A hub id, a safetensors folder or a GGUF file.")
+    model: str = Field(min_length=1, description="A GGUF file, a model's folder, org/repo or org/repo:QUANT.")
     model_name: str | None = Field(
         None,
         min_length=1,

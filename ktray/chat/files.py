@@ -1,11 +1,11 @@
 """Reads text and JSON files as editors save them."""
 
 import codecs
-import json
 from pathlib import Path
 from typing import Any
 
 from ktray.errors import ModelError
+from ktray.weights import json_file
 
 
 def read_text(path: Path) -> str:
@@ -22,12 +22,4 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """An absent file is an empty one."""
-    if not path.exists():
-        return {}
-    try:
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return value
+    return json_file.read_json(path) if path.exists() else {}

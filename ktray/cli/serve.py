@@ -49,16 +49,18 @@ def serve(
 
 
 def _embed(settings: Settings, host: str, port: int, scratch: Path, verbose: bool) -> Settings:
-    """Whatever can be refused is refused before Ray starts."""
+    """Whatever can be refused is refused before Ray starts, and what does not fit, before it is downloaded."""
     from ktray.chat.codec import load_codec
     from ktray.models.model import Model
     from ktray.planner.hardware import probe_hardware
     from ktray.planner.planner import make_plan
-    from ktray.weights.locate import locate_model
+    from ktray.weights.locate import locate_headers, locate_model
 
     _check_port(host, port)
-    path, hardware = locate_model(settings.model), probe_hardware()
-    plan = make_plan(settings, Model(path, settings.rope_scaling), hardware)
+    hardware = probe_hardware()
+    with locate_headers(settings.model) as headers:
+        plan = make_plan(settings, Model(headers, settings.rope_scaling), hardware)
+    path = locate_model(settings.model)
     load_codec(path, settings)
     print("Starting Ray", file=sys.stderr)
     os.environ.update(embedded_environment(scratch))

@@ -1,0 +1,102 @@
+"""`ktray plan`, on sparse files with the headers of full-size models."""
+
+import codecs
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from ktray.cli.main import app
+from ktray.errors import PlanError
+from ktray.planner.hardware_file import read_hardware
+from tests.support.sparse import write_sparse
+
+HARDWARE = Path(__file__).parents[2] / "configs/hardware"
+ONE_GPU = HARDWARE / "rtx3090-256gb.yaml"
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module")
+def r1(tmp_path_factory):
+    return write_sparse(tmp_path_factory.mktemp("r1"), "R1-UD-Q2_K_XL")
+
+
+def run(model, hardware, *options):
+    return CliRunner().invoke(app, ["plan", str(model), "--hardware", str(hardware), *options])
+
+
+def report(*arguments):
+    return json.loads(run(*arguments, "--json").stdout)
+
+
+def test_every_byte_of_the_files_is_placed_once(r1):
+    planned = report(r1, HARDWARE / "3x-rtx3090-384gb.yaml")
+    assert [layer for gpu in planned["gpus"] for layer in gpu["layers"]] == [*range(61)]
+    placed = sum(row["weights"] + row["experts"] for row in planned["gpus"] + planned["numa_nodes"])
+    assert placed == pytest.approx(sum(file.stat().st_size for file in r1.parent.iterdir()), rel=1e-3)
+    assert sum(gpu["kv"] for gpu in planned["gpus"]) == 32768 * 61 * (512 + 64) * 2
+
+
+def test_unequal_gpus_are_filled_to_the_same_degree(r1):
+    planned = report(r1, HARDWARE / "unequal-gpus-192gb.yaml", "--experts-from-disk")
+    large, small = planned["gpus"]
+    assert len(large["layers"]) > 1.9 * len(small["layers"])
+    assert large["used"] / large["capacity"] == pytest.approx(small["used"] / small["capacity"], abs=0.05)
+    assert "read from disk" in planned["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("hardware", "options", "short", "option"),
+    [
+        ("unequal-gpus-192gb.yaml", [], "the host", "--experts-from-disk"),
+        ("rtx3090-256gb.yaml", ["--kv-tokens", "512k"], "GPU 0", "--kv-tokens"),
+    ],
+)
+def test_a_refusal_says_by_how_much_and_its_advice_works(r1, hardware, options, short, option):
+    refused = run(r1, HARDWARE / hardware, *options, "--json")
+    planned = json.loads(refused.stdout)
+    lacking = -min(row["left"] for row in [*planned["gpus"], planned["host"]])
+    assert f"{short} is {lacking / GIB:.1f} GiB short" in str(refused.exception)
+    advice = shlex.split(str(refused.exception).partition("it fits with ")[2])
+    assert advice[0] == option
+    assert run(r1, HARDWARE / hardware, *options, *advice).exit_code == 0
+
+
+def test_the_table_shows_each_place_and_a_speed(r1):
+    lines = run(r1, ONE_GPU, "--context-length", "128k", "--port", "1").stdout.splitlines()
+    (gpu,) = [line.split() for line in lines if line.strip().startswith("GPU 0")]
+    assert (gpu[2], gpu[5]) == ("0-60", f"{131072 * 61 * 576 * 2 / GIB:.2f}")
+    assert any("NUMA node 0" in line and "3-60" in line for line in lines)
+    assert any("tok/s" in line for line in lines)
+
+
+def test_experts_on_a_gpu_leave_the_host_and_raise_the_estimate(r1):
+    before, after = report(r1, ONE_GPU), report(r1, ONE_GPU, "--gpu-expert-layers", "3-4")
+    assert after["gpus"][0]["experts"] == before["host"]["experts"] - after["host"]["experts"] > 0
+    assert after["decode"]["tokens_per_second"] > before["decode"]["tokens_per_second"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_hardware_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    text = ONE_GPU.read_text().replace("\n", "\r\n").replace(" GiB", "GB")
+    (tmp_path / "pc.yaml").write_bytes(codecs.encode(text, encoding))
+    assert read_hardware(tmp_path / "pc.yaml") == read_hardware(ONE_GPU)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "must be a mapping"),
+        ("cores: 8\nmemory: 256", "memory cannot be 256: it must be a size with a unit"),
+        ("cores: 8\nmemroy: 8G", r"no key 'memroy' \(did you mean memory\?\)"),
+        ("cores: 8\nmemory: 8G\ngpus:\n\t- memory: 8G", "not valid YAML.*line 4"),
+        ("cores: 8\nmemory: 8G\ngpus: [{name: A}]", "the key gpus.0.memory is required"),
+        ("cores: 9\nmemory: 8G\nnuma_nodes: 2", "9 cores do not divide among 2"),
+    ],
+)
+def test_a_bad_hardware_file_is_refused_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "pc.yaml").write_text(text)
+    with pytest.raises(PlanError, match=cause):
+        read_hardware(tmp_path / "pc.yaml")
