@@ -18,8 +18,8 @@ def ktransformers(
     """Run a command line of KTransformers' server, and import its rule file.
 
     Paste the old arguments after `ktray ktransformers`, with or without `python ktransformers/server/main.py`.
-    Only --gguf_path is required. What does not carry over is reported. The options of `ktray serve`, except for
-    --address, may be added.
+
+    Only --gguf_path is required. The options of `ktray serve`, except for --address, may be added.
     """
     translation = translate(context.args, dry_run)
     for note in translation.notes:

@@ -34,7 +34,7 @@ def read_rules(path: Path) -> list[Rule]:
     except yaml.reader.ReaderError as error:
         raise KtrayError(f"{path} is not text at byte {error.position}; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
-        raise KtrayError(f"{path}, {_explain(error)}") from None
+        raise KtrayError(f"{path}, {_explain(error)}{_no_break_hint(text)}") from None
     except (ValueError, RecursionError) as error:
         raise KtrayError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(entries, list) or not entries:
@@ -45,7 +45,8 @@ def read_rules(path: Path) -> list[Rule]:
         try:
             rules.append(_rule(entry))
         except ValueError as error:
-            raise KtrayError(f"{path}, the rule at line {node.start_mark.line + 1}: {error}") from None
+            line = node.start_mark.line + 1
+            raise KtrayError(f"{path}, the rule at line {line}: {error}{_no_break_hint(text)}") from None
     return rules
 
 
@@ -56,6 +57,13 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     elif "escape character" in problem:
         problem += "; between double quotes, write each backslash twice"
     return f"line {mark.line + 1 if mark else 1}: {problem}"
+
+
+def _no_break_hint(text: bytes) -> str:
+    """Rules copied from a web page may have them, and they look like any other space."""
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}".encode())
+    line = before.count(b"\n") + 1
+    return f" (line {line} has a no-break space, which YAML does not take for a space)" if found else ""
 
 
 def _rule(entry: object) -> Rule:
@@ -103,7 +111,7 @@ def _kwargs(kwargs: object) -> dict[Any, Any]:
 
 def _text(section: dict[str, Any], key: str) -> str | None:
     if key in section and not isinstance(section[key], str):
-        raise ValueError(f"`{key}` must be text; put it in quotes")
+        raise ValueError(f"`{key}` needs a value in quotes")
     return section.get(key)
 
 
