@@ -94,7 +94,7 @@ def _print_table(report: dict[str, Any]) -> None:
     table = Table("GiB", "layers", *numbers, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for row in (*report["gpus"], *report["numa_nodes"], report["host"] | {"name": "host, in all"}):
         table.add_row(row["name"], format_ranges(row["layers"]), *(f"{row[part] / 2**30:.2f}" for part in _PARTS))
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(f"{report['model']}: {report['summary']}")
     console.print(table)
     if report["gpus"]:

@@ -12,7 +12,7 @@ from ktray.planner.weights import WeightSizes
 _CUDA_CONTEXT = 640 << 20  # with its kernels
 _GRAPH_LAYER = 128 << 10  # of one captured batch size
 # Before anything is loaded: Ray with the router and the engine, and then each further process.
-_SERVER, _SHARD, _CPU_STAGE, _GPU_STAGE = 1200 << 20, 100 << 20, 300 << 20, 1000 << 20
+_SERVER, _SHARD, _CPU_STAGE, _GPU_STAGE = 1050 << 20, 70 << 20, 280 << 20, 1000 << 20
 
 
 @dataclass
@@ -108,7 +108,9 @@ def workspace_bytes(plan: DeploymentPlan, stage: int) -> int:
             step += scratch_bytes(tokens, spec.hidden, spec.expert_width, spec.routing.top_k)
         return step + captures + gpu_workspace_bytes(attention, plan.attention_limits(stage))
     # On the CPU, each capture keeps every tensor of every layer.
-    return step + sum(range(plan.captured_sequences + 1)) * (2 * len(layers) * per_token + logits)
+    widths = (spec.dense_width if layer in spec.dense_layers else spec.shared_width for layer in layers)
+    kept = 4 * sum(2 * spec.hidden + attending + 3 * width for width in widths)
+    return step + sum(range(plan.captured_sequences + 1)) * (kept + logits)
 
 
 def _node_budgets(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -> tuple[Budget, ...]:

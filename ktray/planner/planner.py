@@ -68,7 +68,9 @@ class Planner:
         if kv_tokens or self.memory(plan).fits:
             return plan
         least = pages_for(context or min(_USEFUL_CONTEXT, limit))
-        plan = self._lay_out(settings, self._most_pages(settings, least, pages) or least)
+        if not (pages := self._most_pages(settings, least, pages)):
+            return self._lay_out(settings, least)
+        plan = self._lay_out(settings, pages)
         return replace(plan, notes=(*plan.notes, f"memory limits the KV pool to {plan.kv_tokens} tokens"))
 
     def _lay_out(self, settings: Settings, pages: int) -> DeploymentPlan:
