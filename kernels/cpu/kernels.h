@@ -31,7 +31,9 @@ struct Panel {
 constexpr int kPanelRows = 32;
 
 // What the codes of an IQ type stand for. ktray/weights/codebooks.py fills it, before the type's first use.
-struct Codebook {
+struct alignas(64) Codebook {
+  // The first points again, each with its top half folded into the bits that its bottom half leaves free.
+  uint16_t folded[512];
   int8_t levels[16];  // the weight for each 4-bit code
   // Points of eight codes, the first four in the low nibbles and the rest in the high, or of four, in the low.
   uint32_t grid[2048];

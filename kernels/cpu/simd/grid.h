@@ -6,19 +6,60 @@
 
 namespace ktray::KTRAY_ISA {
 
-// Replaces each index by its point.
-template <int Count>
-KTRAY_INLINE void look_up(const Codebook& codebook, Words (&points)[Count]) {
-  _Pragma("GCC unroll 2") for (Words& point : points) {
-    point = load_entries(codebook.grid, reinterpret_cast<const uint32_t*>(&point));
+#if defined(__AVX512F__)
+
+// A grid this small fits in registers when folded, and shuffles then find 32 points at once.
+constexpr int kMostFolded = 512;
+
+// table[index] for each half of each lane.
+template <int Size>
+KTRAY_INLINE Words look_up_folded(const uint16_t* table, Words indices) {
+  if constexpr (Size == 64) {
+    return Words(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices), load<__m512i>(table + 32)));
+  } else {
+    const Words low = look_up_folded<Size / 2>(table, indices);
+    const Words high = look_up_folded<Size / 2>(table + Size / 2, indices);
+    const __mmask32 is_high = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(Size / 2));
+    return Words(_mm512_mask_blend_epi16(is_high, __m512i(low), __m512i(high)));
+  }
+}
+
+#else
+
+constexpr int kMostFolded = 0;
+
+template <int Size>
+Words look_up_folded(const uint16_t* table, Words indices);
+
+#endif
+
+// Replaces each index by its point, in a grid of `Size` points.
+template <int Size>
+KTRAY_INLINE void look_up(const Codebook& codebook, Words (&points)[32]) {
+  if constexpr (Size <= kMostFolded) {
+    KTRAY_UNROLL for (int point = 0; point < 32; point += 2) {
+      const Words both = look_up_folded<Size>(codebook.folded, points[point] | points[point + 1] << 16);
+      points[point] = (both & 0x3333) | (both << 14 & 0x33330000);
+      points[point + 1] = (both >> 16 & 0x3333) | (both >> 2 & 0x33330000);
+    }
+  } else {
+    _Pragma("GCC unroll 2") for (Words& point : points) point = load_entries(codebook.grid, point);
   }
 }
 
 // The same for points of four weights, which are joined in pairs.
+template <int Size>
 KTRAY_INLINE void look_up_pairs(const Codebook& codebook, const Words (&indices)[64], Words (&points)[32]) {
-  KTRAY_ROLLED for (int point = 0; point < 32; ++point) {
-    const auto* pair = reinterpret_cast<const uint32_t*>(indices + 2 * point);
-    points[point] = load_entries(codebook.grid, pair) | load_entries(codebook.grid, pair + kLanes) << 4;
+  if constexpr (Size <= kMostFolded) {
+    KTRAY_UNROLL for (int point = 0; point < 32; ++point) {
+      const Words both = look_up_folded<Size>(codebook.folded, indices[2 * point] | indices[2 * point + 1] << 16);
+      points[point] = (both & 0xf0f00f0f) | (both << 12 & 0x0f0f0000) | (both >> 12 & 0x0000f0f0);
+    }
+  } else {
+    KTRAY_ROLLED for (int point = 0; point < 32; ++point) {
+      const Words* pair = indices + 2 * point;
+      points[point] = load_entries(codebook.grid, pair[0]) | load_entries(codebook.grid, pair[1]) << 4;
+    }
   }
 }
 

@@ -30,6 +30,13 @@ KTRAY_INLINE Words spread(Words words, int first, int pitch, int width) {
 // load_entries:  table[indices[lane]]. Gather instructions are slow on AMD and on many patched Intel processors.
 #if defined(__AVX2__)
 
+// Loads are what limits a lookup, so indices are read two at a time.
+KTRAY_INLINE uint32_t index_in(const Words& indices, int lane) {
+  uint64_t both = load<uint64_t>(reinterpret_cast<const char*>(&indices) + lane / 2 * 8);
+  asm("" : "+r"(both));
+  return both >> lane % 2 * 32;
+}
+
 #if defined(__AVX512F__)
 
 KTRAY_INLINE Words shuffle_bytes(Words pieces, Words order) {
@@ -40,15 +47,15 @@ KTRAY_INLINE Words repeat_piece(const void* from) {
   return Words(_mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(from)));
 }
 
-KTRAY_INLINE Words load_entries(const uint32_t* table, const uint32_t* indices) {
+KTRAY_INLINE Words load_entries(const uint32_t* table, const Words& indices) {
   __m512i all = {};
   KTRAY_UNROLL for (int piece = 0; piece < 4; ++piece) {
-    __m512i four = _mm512_set1_epi32(table[indices[4 * piece]]);
+    __m512i four = _mm512_set1_epi32(table[index_in(indices, 4 * piece)]);
     KTRAY_UNROLL for (int lane = 1; lane < 4; ++lane) {
       // The compiler would take the entry through a general register.
       asm("vpbroadcastd %1, %0%{%2%}"
           : "+v"(four)
-          : "m"(table[indices[4 * piece + lane]]), "Yk"(__mmask16(0x1111 << lane)));
+          : "m"(table[index_in(indices, 4 * piece + lane)]), "Yk"(__mmask16(0x1111 << lane)));
     }
     all = piece ? _mm512_mask_blend_epi32(0xf << 4 * piece, all, four) : four;
   }
@@ -63,8 +70,8 @@ KTRAY_INLINE Words shuffle_bytes(Words pieces, Words order) {
 
 KTRAY_INLINE Words repeat_piece(const void* from) { return Words(_mm256_broadcastsi128_si256(load<__m128i>(from))); }
 
-KTRAY_INLINE Words load_entries(const uint32_t* table, const uint32_t* indices) {
-  const auto entry = [&](int lane) { return _mm256_set1_epi32(table[indices[lane]]); };
+KTRAY_INLINE Words load_entries(const uint32_t* table, const Words& indices) {
+  const auto entry = [&](int lane) { return _mm256_set1_epi32(table[index_in(indices, lane)]); };
   const auto two = [&](int lane) { return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xaa); };
   const auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
   return Words(_mm256_blend_epi32(four(0), four(4), 0xf0));
@@ -85,7 +92,7 @@ KTRAY_INLINE Words repeat_byte(Words quad, int byte) {
 
 KTRAY_INLINE Words repeat_piece(const void* from) { return load<Words>(from); }
 
-KTRAY_INLINE Words load_entries(const uint32_t* table, const uint32_t* indices) {
+KTRAY_INLINE Words load_entries(const uint32_t* table, const Words& indices) {
   return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 

@@ -200,7 +200,12 @@ KTRAY_INLINE void store_bytes(int8_t* to, Ints values) {
 KTRAY_INLINE void both_halves(Words words, Floats (&halves)[2]) {
 #if defined(__AVX2__)
   constexpr Shorts kNumbers = numbered<Shorts>(std::make_integer_sequence<int, 2 * kLanes>());
+#if defined(__AVX512F__)
   const Shorts sorted = __builtin_shuffle(Shorts(words), kNumbers % kLanes * 2 + kNumbers / kLanes);
+#else
+  const Shorts in_pieces = __builtin_shuffle(Shorts(words), (kNumbers & 8) + kNumbers % 4 * 2 + kNumbers / 4 % 2);
+  const __m256i sorted = _mm256_permute4x64_epi64(__m256i(in_pieces), 0xd8);
+#endif
   KTRAY_UNROLL for (int half = 0; half < 2; ++half) {
     halves[half] = load_halves(reinterpret_cast<const uint16_t*>(&sorted) + half * kLanes);
   }

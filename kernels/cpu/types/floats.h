@@ -28,8 +28,10 @@ struct F16 {
     Words pairs[16];
     tile.read(0, pairs);
     KTRAY_UNROLL for (int pair = 0; pair < 16; ++pair) {
-      block.put(2 * pair, low_halves(pairs[pair]));
-      block.put(2 * pair + 1, low_halves(pairs[pair] >> 16));
+      Floats weights[2];
+      both_halves(pairs[pair], weights);
+      block.put(2 * pair, weights[0]);
+      block.put(2 * pair + 1, weights[1]);
     }
   }
 };

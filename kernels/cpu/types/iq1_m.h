@@ -22,7 +22,7 @@ struct IQ1_M {
     KTRAY_UNROLL for (int point = 0; point < 32; ++point) {
       points[point] = grid_index(lows[point / 4], point % 4, tops[point / 8], point % 8 * 4, 3);
     }
-    look_up(kCodebook, points);
+    look_up<2048>(kCodebook, points);
 
     tile.peek(40, tail);
     Words step = {};

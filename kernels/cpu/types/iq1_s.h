@@ -23,7 +23,7 @@ struct IQ1_S {
     KTRAY_UNROLL for (int point = 0; point < 32; ++point) {
       points[point] = grid_index(lows[point / 4], point % 4, tops[point / 8], (point & 4) * 4 + point % 4 * 3, 3);
     }
-    look_up(kCodebook, points);
+    look_up<2048>(kCodebook, points);
 
     KTRAY_UNROLL for (int quad = 0; quad < 2; ++quad) {
       const Words first = tops[2 * quad], second = tops[2 * quad + 1];

@@ -28,7 +28,7 @@ struct IQ2_S {
     KTRAY_UNROLL for (int point = 0; point < 32; ++point) {
       points[point] = grid_index(lows[point / 4], point % 4, tail[point / 16], point % 16 * 2, 2);
     }
-    look_up(kCodebook, points);
+    look_up<1024>(kCodebook, points);
     tile.read(34, signs);
     put_signed(kCodebook, points, signs, block);
   }

@@ -34,7 +34,7 @@ struct IQ2_XS {
         signs[4 * half + run] = with_parity(low | (second << 7 & 0x7f0000) | (second >> 1 & 0x7f000000));
       }
     }
-    look_up(kCodebook, points);
+    look_up<512>(kCodebook, points);
     put_signed(kCodebook, points, signs, block);
   }
 };

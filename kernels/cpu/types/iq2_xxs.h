@@ -26,7 +26,7 @@ struct IQ2_XXS {
       }
       block.scales[half] = odd_scales(scales);
     }
-    look_up(kCodebook, points);
+    look_up<256>(kCodebook, points);
     put_signed(kCodebook, points, signs, block);
   }
 };

@@ -28,7 +28,7 @@ struct IQ3_S {
         indices[32 * half + index] = grid_index(lows[index / 4], index % 4, tops[half], index, 1);
       }
     }
-    look_up_pairs(kCodebook, indices, points);
+    look_up_pairs<512>(kCodebook, indices, points);
 
     tile.peek(94, tail);
     KTRAY_UNROLL for (int quad = 0; quad < 2; ++quad) block.scales[quad] = odd_scales(spread(tail[3], 16 * quad, 4, 4));

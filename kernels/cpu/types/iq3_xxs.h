@@ -25,7 +25,7 @@ struct IQ3_XXS {
         indices[32 * half + index] = grid_index(lows[index / 4], index % 4);
       }
     }
-    look_up_pairs(kCodebook, indices, points);
+    look_up_pairs<256>(kCodebook, indices, points);
 
     Words scales[2] = {};
     tile.read(66, signs);
