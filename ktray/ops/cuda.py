@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktray.errors import PlanError
 from ktray.messages.generation import Sampling
 from ktray.ops import cuda_sample
 from ktray.ops.base import Matrix
@@ -35,12 +34,7 @@ class CudaOps:
     """Uses the first visible GPU. `hopper=False` or KTRAY_HOPPER=0 makes an H100 run what older cards run."""
 
     def __init__(self, hopper: bool = True) -> None:
-        major, minor = torch.cuda.get_device_capability(0)
-        if major < 8:
-            raise PlanError(
-                f"{torch.cuda.get_device_name(0)} has compute capability {major}.{minor}; ktray needs 8.0 "
-                "(RTX 30 series, A100) or later. Set CUDA_VISIBLE_DEVICES to another, or use --device cpu"
-            )
+        major, _ = torch.cuda.get_device_capability(0)
         self.device = torch.device("cuda", 0)
         self.hopper = hopper and major == 9 and os.environ.get("KTRAY_HOPPER") != "0"
         self._graphs = Graphs()

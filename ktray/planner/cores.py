@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from ktray.errors import PlanError
 from ktray.planner.hardware import Hardware
-from ktray.settings import Settings, parse_cpu_list
+from ktray.settings import Settings, format_ranges, parse_cpu_list
 
 
 @dataclass(frozen=True)
 class CorePlan:
     shards: tuple[tuple[int, ...], ...]
     shared: bool  # stages or other shards run on the same CPUs
-    note: str | None = None
+    notes: tuple[str, ...]
 
 
 def plan_cores(settings: Settings, hardware: Hardware, gpu_stages: int) -> CorePlan:
@@ -25,21 +25,23 @@ def plan_cores(settings: Settings, hardware: Hardware, gpu_stages: int) -> CoreP
     usable = min(len(hardware.cpus), hardware.cpu_quota or len(hardware.cpus))
     listed = sum(map(len, nodes))
     limit = listed if settings.numa_nodes else usable
-    note = None
-    if settings.expert_threads:
-        threads = min(settings.expert_threads, limit)
-        if threads < settings.expert_threads:
-            note = f"--expert-threads {settings.expert_threads} is more than the {limit} usable CPUs; using {threads}"
-    elif settings.numa_nodes:
-        threads = listed
-    else:
-        # A GPU's stage needs a CPU to launch from, and the router, the engine and Ray share one more.
-        spare = gpu_stages + 1 if gpu_stages else 0
-        threads = max(1, min(len(hardware.cpus - hardware.second_threads), usable - spare))
+    # A GPU's stage needs a CPU to launch from, and the router, the engine and Ray share one more.
+    spare = gpu_stages + 1 if gpu_stages else 0
+    free_cores = max(1, min(len(hardware.cpus - hardware.second_threads), usable - spare))
+    threads = min(settings.expert_threads or (listed if settings.numa_nodes else free_cores), limit)
+
+    asked, notes = settings.expert_threads or 0, []
+    if threads < asked:
+        notes.append(f"--expert-threads {asked} is more than the {limit} usable CPUs; using {threads}")
+    if asked and threads > free_cores:
+        notes.append(f"{threads} expert threads are more than the {free_cores} free cores, which is usually slower")
+    if settings.numa_nodes and listed == 1 < usable:
+        whole = ";".join(map(format_ranges, hardware.numa_nodes))
+        notes.append(f"--numa-nodes lists CPUs, so there is just one expert thread; all the nodes are '{whole}'")
 
     # Nodes take turns, and each gives whole cores first. Its lowest CPUs, where interrupts land, come last.
     ranked = [sorted(node, key=lambda cpu: (cpu in hardware.second_threads, -cpu)) for node in nodes]
     turns = sorted((turn, node, cpu) for node, cpus in enumerate(ranked) for turn, cpu in enumerate(cpus))[:threads]
     shards = tuple(filter(None, (tuple(cpu for _, n, cpu in turns if n == node) for node in range(len(nodes)))))
     overlap = len({cpu for _, _, cpu in turns}) < threads
-    return CorePlan(shards, shared=not gpu_stages or overlap or threads >= usable, note=note)
+    return CorePlan(shards, shared=not gpu_stages or overlap or threads >= usable, notes=tuple(notes))

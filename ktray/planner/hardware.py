@@ -12,6 +12,8 @@ import psutil
 
 from ktray.settings import parse_cpu_list
 
+OLDEST_CAPABILITY = 8.0  # the RTX 30 series and the A100
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -19,6 +21,11 @@ class Gpu:
     name: str
     free_bytes: int
     bandwidth: float | None = None  # bytes per second
+    capability: float = OLDEST_CAPABILITY
+
+    @property
+    def is_supported(self) -> bool:
+        return self.capability >= OLDEST_CAPABILITY
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Hardware:
     node_bytes: tuple[int, ...] = ()  # the memory of each of `numa_nodes`, if known
     node_bandwidth: float | None = None  # bytes per second
     pinned_limit: int | None = None
+    available_bytes: int | None = None  # what other programs leave
 
     @property
     def cpus(self) -> frozenset[int]:
@@ -67,6 +75,7 @@ def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
         second_threads=frozenset(cpu for core in cores for cpu in core[1:]),
         cpu_quota=_cpu_quota(sys / "fs/cgroup"),
         node_bytes=tuple(int(total[1]) << 10 for total in totals if total) if all(totals) else (),
+        available_bytes=psutil.virtual_memory().available,
     )
 
 
@@ -80,11 +89,11 @@ def probe_gpus() -> tuple[Gpu, ...]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not tool or visible == "":
         return ()
-    command = [tool, "--query-gpu=index,uuid,memory.free,name", "--format=csv,noheader,nounits"]
+    command = [tool, "--query-gpu=index,uuid,memory.free,compute_cap,name", "--format=csv,noheader,nounits"]
     try:
         lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
-        rows = [line.split(", ", 3) for line in lines]
-        gpus = {index: Gpu(uuid, name, int(free) << 20) for index, uuid, free, name in rows}
+        rows = [line.split(", ", 4) for line in lines]
+        gpus = {index: Gpu(uuid, name, int(free) << 20, None, float(level)) for index, uuid, free, level, name in rows}
     except (subprocess.SubprocessError, OSError, ValueError):  # the tool is there, but no working driver
         return ()
     names = [*gpus] if visible is None else [name.strip() for name in visible.split(",") if name.strip()]

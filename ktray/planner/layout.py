@@ -1,19 +1,20 @@
 """Lays a model out on the hardware, whether or not its memory is enough."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ktray.attention.spec import PAGE_SIZE
 from ktray.attention.workspace import MOST_MULTIPROCESSORS, check_supported
-from ktray.errors import PlanError
+from ktray.errors import PlanError, format_bytes
 from ktray.experts.calls import call_layout
 from ktray.experts.shard import ShardPlan
 from ktray.models.model import Model
 from ktray.ops.routing import check_gpu_routing
 from ktray.planner.cores import plan_cores
-from ktray.planner.hardware import Gpu, Hardware
+from ktray.planner.hardware import OLDEST_CAPABILITY, Gpu, Hardware
 from ktray.planner.layers import balanced_split, given_split
-from ktray.planner.memory import graph_bytes_per_layer, stage_base_bytes
+from ktray.planner.memory import graph_bytes_per_layer, measure_plan, stage_base_bytes
 from ktray.planner.plan import DeploymentPlan, StagePlan
 from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings, parse_counts, parse_ranges
@@ -22,11 +23,49 @@ _OWN_CORE_SPIN = 2e-3  # seconds; about one layer of the largest models
 
 
 def lay_out(settings: Settings, model: Model, hardware: Hardware, sizes: WeightSizes, pages: int) -> DeploymentPlan:
+    """Unless the number of stages is given, cards that are too old, or too full for a single layer, are left out."""
+    cards, notes = _usable_cards(settings, hardware)
+    while True:
+        plan = _lay_out_on(cards, settings, model, hardware, sizes, pages)
+        if settings.stage_count or len(cards) < 2:
+            break
+        budgets = zip(cards, plan.stages, measure_plan(plan, sizes, hardware).gpus, strict=False)
+        full = [card for card, stage, budget in budgets if len(stage.layers) == 1 and budget.left < 0]
+        if not full:
+            break
+        cards.remove(card := min(full, key=lambda card: card.free_bytes))
+        notes.append(f"{_label(card, hardware)} is left out: its {format_bytes(card.free_bytes)} hold no layer")
+    return replace(plan, notes=(*notes, *plan.notes))
+
+
+def _usable_cards(settings: Settings, hardware: Hardware) -> tuple[list[Gpu], list[str]]:
+    """With a note on each of the others."""
+    cards = () if settings.device == "cpu" else hardware.gpus[: settings.stage_count]
+    if settings.device == "cuda" and not cards:
+        raise PlanError("--device cuda needs an NVIDIA GPU, and nvidia-smi shows none; use --device cpu")
+    usable = [card for card in cards if card.is_supported]
+    old = [
+        f"{_label(card, hardware)} has compute capability {card.capability}, and ktray needs {OLDEST_CAPABILITY}"
+        for card in cards
+        if card not in usable
+    ]
+    if old and (settings.stage_count or (settings.device == "cuda" and not usable)):
+        raise PlanError(f"{old[0]}; choose other cards with CUDA_VISIBLE_DEVICES, or use --device cpu")
+    return usable, [f"{reason}, so it is left out" for reason in old]
+
+
+def _label(card: Gpu, hardware: Hardware) -> str:
+    return f"GPU {hardware.gpus.index(card)} ({card.name})"
+
+
+def _lay_out_on(
+    cards: Sequence[Gpu], settings: Settings, model: Model, hardware: Hardware, sizes: WeightSizes, pages: int
+) -> DeploymentPlan:
     spec = model.spec
     max_tokens = min(settings.chunk_size, pages * PAGE_SIZE)
-    gpus = _stage_gpus(settings, hardware, spec.layers)
+    gpus = _stage_gpus(settings, cards, spec.layers)
     cores = plan_cores(settings, hardware, gpu_stages=sum(gpu is not None for gpu in gpus))
-    notes = [cores.note] if cores.note else []
+    notes = [*cores.notes]
 
     on_gpu = _gpu_expert_layers(settings, model)
     if on_gpu and not gpus[0]:
@@ -60,10 +99,7 @@ def lay_out(settings: Settings, model: Model, hardware: Hardware, sizes: WeightS
     return replace(plan, stages=tuple(replace(stage, layers=layers) for stage, layers in runs))
 
 
-def _stage_gpus(settings: Settings, hardware: Hardware, layers: int) -> list[Gpu | None]:
-    gpus = () if settings.device == "cpu" else hardware.gpus
-    if settings.device == "cuda" and not gpus:
-        raise PlanError("--device cuda needs an NVIDIA GPU, and nvidia-smi shows none; use --device cpu")
+def _stage_gpus(settings: Settings, gpus: Sequence[Gpu], layers: int) -> list[Gpu | None]:
     count = settings.stage_count or min(len(gpus), layers) or 1
     if count > layers:
         raise PlanError(f"--stages {count} is more than the model's {layers} layers")

@@ -16,7 +16,7 @@ from ktray.planner.layout import lay_out
 from ktray.planner.memory import Memory, measure_plan
 from ktray.planner.plan import DeploymentPlan
 from ktray.planner.weights import WeightSizes
-from ktray.settings import Settings, as_options
+from ktray.settings import Settings, as_options, format_ranges
 
 DEFAULT_KV_TOKENS = 32768
 _USEFUL_CONTEXT = 2048  # a way out that leaves less is offered only if there is no other
@@ -111,10 +111,19 @@ class Planner:
             mild.append({"gpu_expert_layers": None})
         mild += [{name: n} for name, n in (("chunk_size", 128), ("max_batch_size", 2)) if getattr(settings, name) > n]
         disk, cpu = {"experts_from_disk": True}, {"device": "cpu"}
-        for drastic in ({}, disk, cpu, disk | cpu):
+        for drastic in ({}, *self._experts_to_gpus(settings), disk, cpu, disk | cpu):
             for count in range(len(mild) + 1):
                 for chosen in itertools.combinations(mild, count):
                     yield {name: value for change in chosen for name, value in change.items()} | drastic
+
+    def _experts_to_gpus(self, settings: Settings) -> Iterator[dict[str, Any]]:
+        """Enough layers to make up for what the host lacks: first with a twentieth of it to spare, then with none."""
+        plan = self._attempt(settings)
+        host = self.memory(plan).host
+        freed = [*itertools.accumulate(self.sizes.experts[layer] for layer in plan.host_expert_layers)]
+        for spare in (host.capacity // 20, 0) if plan.distinct_gpus and freed and host.left < 0 else ():
+            moved = plan.host_expert_layers[: bisect.bisect_left(freed, spare - host.left) + 1]
+            yield {"gpu_expert_layers": format_ranges([*plan.gpu_expert_layers, *moved])}
 
     def _warnings(self, plan: DeploymentPlan, memory: Memory) -> Iterator[str]:
         if plan.settings.experts_from_disk and plan.shards:
@@ -123,6 +132,14 @@ class Planner:
                 f"{format_bytes(experts)} of experts are read from disk as tokens need them, with "
                 f"{format_bytes(memory.host.left)} of RAM to cache them: expect it to be slow"
             )
+        if memory.host.used > (available := self.hardware.available_bytes or memory.host.used):
+            yield (
+                f"the host needs {format_bytes(memory.host.used)}, but other programs leave only "
+                f"{format_bytes(available)}: stop them, or it may run out of memory"
+            )
+        stretched = plan.settings.rope_scaling and not plan.settings.context_length
+        if stretched and plan.context_length < plan.model.context_length:
+            yield f"the KV pool limits the context; for all of it, add --context-length {plan.model.context_length}"
         for node in memory.nodes:
             if node.left < 0:
                 yield f"{node.name} lacks {format_bytes(-node.left)}, so some of its experts will be slower to read"

@@ -89,7 +89,7 @@ def test_a_quota_and_unequal_nodes_are_named(root, monkeypatch):
     assert cores.found == "7 of 8 CPUs allowed, on 4 cores; a quota of 2"
     assert numa.found.startswith("CPUs 0-1,4-5 with 64.0 GiB; CPUs 2-3,6 with 16.0 GiB")
     assert "--cpus" in cores.remedy
-    assert "--numa-nodes" in numa.remedy
+    assert "--numa-nodes '0-1,4-5'" in numa.remedy
 
 
 @pytest.mark.parametrize(("cores", "bandwidth", "status"), [(2, 15e9, "ok"), (16, 15e9, "warning"), (16, 80e9, "ok")])
@@ -130,8 +130,9 @@ def test_wsl_is_known_by_its_kernel(root, release, remedy):
 def test_each_card_and_the_driver_are_judged(root):
     add_gpus(root, RTX_3090, RTX_3090 | {"memory.free": 4096}, RTX_3090 | {"compute_cap": 7.5}, driver="550.54")
     findings = gpu_findings(root)
-    assert [finding.status for finding in findings] == ["ok", "warning", "error", "warning"]
+    assert [finding.status for finding in findings] == ["ok", "warning", "warning", "warning"]
     assert findings[1].found == "RTX 3090, compute capability 8.6, 4.0 GiB of 24.0 GiB free"
+    assert "leaves this card out" in findings[2].remedy
     assert "580" in findings[3].remedy
 
 

@@ -29,7 +29,7 @@ def test_a_machine_without_sysfs_is_one_node(tmp_path):
 @pytest.mark.parametrize(("visible", "uuids"), [(None, "ab"), ("1,0", "ab"), ("GPU-b", "b"), ("", ""), ("-1", "")])
 def test_gpus_follow_cuda_visible_devices(tmp_path, monkeypatch, visible, uuids):
     tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho '0, GPU-a, 24000, RTX 3090'\necho '1, GPU-b, 100, RTX 4090'\n")
+    tool.write_text("#!/bin/sh\necho '0, GPU-a, 24000, 8.6, RTX 3090'\necho '1, GPU-b, 100, 8.9, RTX 4090'\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

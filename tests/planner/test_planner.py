@@ -69,6 +69,30 @@ def test_a_larger_gpu_gets_more_layers(model):
     assert [len(stage.layers) for stage in plan(model, machine(8 * GIB, 24 * GIB)).stages] == [1, 3]
 
 
+@pytest.mark.parametrize("sizes", [(24, 0.5), (0.5, 24), (24, 0.5, 0.1, 24)])
+def test_a_card_with_no_room_is_left_out_with_a_note(model, sizes):
+    planned = plan(model, machine(*(int(size * GIB) for size in sizes)))
+    assert [stage.gpu.free_bytes for stage in planned.stages] == [24 * GIB] * sizes.count(24)
+    assert planned.kv_tokens == 32768
+    assert f"GPU {sizes.index(0.5)} (Test card) is left out" in " ".join(planned.notes)
+
+
+def test_an_old_card_is_left_out_unless_a_stage_is_asked_of_it(model):
+    old, new = Gpu("GPU-0", "P40", 24 * GIB, capability=6.1), Gpu("GPU-1", "RTX 3060", 12 * GIB, capability=8.6)
+    for cards, used in [((old, new), new), ((old,), None)]:
+        planned = plan(model, replace(machine(), gpus=cards))
+        assert [stage.gpu for stage in planned.stages] == [used]
+        assert "GPU 0 (P40) has compute capability 6.1" in planned.notes[0]
+    for cards, options in [((old, new), {"stages": 1}), ((old,), {"device": "cuda"})]:
+        with pytest.raises(PlanError, match=r"P40.*CUDA_VISIBLE_DEVICES"):
+            plan(model, replace(machine(), gpus=cards), **options)
+
+
+def test_memory_that_other_programs_hold_gets_a_note(model):
+    assert not plan(model, replace(machine(), available_bytes=32 * GIB)).notes
+    assert "leave only 1.0 GiB" in plan(model, replace(machine(), available_bytes=GIB)).notes[0]
+
+
 @pytest.mark.parametrize(
     ("options", "context", "kv_tokens"),
     [
@@ -134,7 +158,15 @@ def test_threads_go_to_whole_cores_evenly_over_nodes(hardware, options, gpus, sh
     assert ([*map(set, cores.shards)], cores.shared) == (shards, shared)
 
 
-def test_more_threads_than_cpus_are_cut_down_with_a_note():
-    cores = plan_cores(Settings(model="any", expert_threads=64), TWO_SOCKETS, 1)
-    assert sum(map(len, cores.shards)) == 16
-    assert "using 16" in cores.note
+@pytest.mark.parametrize(
+    ("options", "threads", "note"),
+    [
+        ({"expert_threads": 64}, 16, "using 16"),
+        ({"expert_threads": 12}, 12, "more than the 8 free cores"),
+        ({"numa_nodes": "2"}, 1, "all the nodes are '0-3,8-11;4-7,12-15'"),
+    ],
+)
+def test_a_doubtful_number_of_threads_gets_a_note(options, threads, note):
+    cores = plan_cores(Settings(model="any", **options), TWO_SOCKETS, 1)
+    assert sum(map(len, cores.shards)) == threads
+    assert note in cores.notes[0]

@@ -104,9 +104,12 @@ def test_small_models_warm_up_and_answer(family, device):
     for seed in range(12):
         options = random_options(random.Random(seed), Model(model.path).spec.layers, 256)
         options = {"stages": None, "kv_tokens": 256} | options
+        accepted = []
         try:
-            pipeline = Pipeline(model.path, device, **options)
+            pipeline = Pipeline(model.path, device, before_stages=accepted.append, **options)
         except KtrayError:
+            if accepted:
+                raise
             continue
         with pipeline:
             assert_warm_up_fits(pipeline.plan)

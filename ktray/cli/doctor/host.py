@@ -4,7 +4,6 @@ import itertools
 import platform
 import resource
 import shutil
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -14,6 +13,7 @@ from ktray.cli.doctor.finding import Finding
 from ktray.errors import format_bytes
 from ktray.experts.bandwidth import measure_bandwidth
 from ktray.planner.hardware import Hardware
+from ktray.settings import format_ranges
 
 _ENOUGH_SHARED_MEMORY = 2 << 30  # for DeepSeek's mailboxes to two shards, with long chunks
 _SLOW_MEMORY = 20e9  # less than one channel of DDR4-3200
@@ -55,14 +55,15 @@ def check_cores(hardware: Hardware, root: Path) -> Finding:
 
 def check_numa(hardware: Hardware) -> Finding:
     sizes = hardware.node_bytes
-    nodes = [f"CPUs {_ranges(cpus)}" for cpus in hardware.numa_nodes]
+    nodes = [f"CPUs {format_ranges(cpus)}" for cpus in hardware.numa_nodes]
     if sizes:
         nodes = [f"{node} with {format_bytes(size)}" for node, size in zip(nodes, sizes, strict=True)]
     found = f"{'; '.join(nodes)}; ktray may use {format_bytes(hardware.memory_bytes)}"
     if sizes and min(sizes) < 0.75 * max(sizes):
+        large = [cpus for cpus, size in zip(hardware.numa_nodes, sizes, strict=True) if size >= 0.75 * max(sizes)]
         remedy = (
-            "Each node holds an equal share of the experts, so the smallest limits the model. Give the nodes equal "
-            "memory, or leave a small one out with --numa-nodes."
+            "Each node gets an equal share of the experts, and what it cannot hold is slower to read. Give the nodes "
+            f"equal memory, or use only the large ones with --numa-nodes '{';'.join(map(format_ranges, large))}'."
         )
         return Finding("NUMA nodes", found, "warning", remedy)
     return Finding("NUMA nodes", found)
@@ -126,14 +127,3 @@ def check_wsl(hardware: Hardware, root: Path) -> Finding:
         "run wsl --shutdown after changing it. Keep models off /mnt/c, which is slow to read."
     )
     return Finding("WSL2", f"yes, with {format_bytes(hardware.memory_bytes)} of memory", "warning", remedy)
-
-
-def _ranges(cpus: Iterable[int]) -> str:
-    """As --numa-nodes takes them."""
-
-    def runs() -> Iterator[str]:
-        for _, run in itertools.groupby(enumerate(cpus), lambda pair: pair[1] - pair[0]):
-            first, *rest = (cpu for _, cpu in run)
-            yield f"{first}-{rest[-1]}" if rest else str(first)
-
-    return ",".join(runs())
