@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from ktray.errors import KtrayError
 
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:.+)?", re.IGNORECASE)
 TOKEN_COUNTS = ("context_length", "kv_tokens", "chunk_size", "max_tokens")  # which may be written as 32k
 
 
@@ -131,7 +132,7 @@ class Settings(BaseModel):
 
     @property
     def served_name(self) -> str:
-        if self.model_name or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:.+)?", self.model):
+        if self.model_name or HUB_ID.fullmatch(self.model):
             return self.model_name or self.model
         return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.model.rstrip("/").rpartition("/")[2]) or self.model
 

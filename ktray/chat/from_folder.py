@@ -13,7 +13,6 @@ from ktray.chat.tiktoken_file import read_tiktoken
 from ktray.chat.vocabulary import Conventions, Vocabulary, added_piece
 from ktray.errors import ModelError
 
-TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model")
 _UNREAD_FILES = ("tokenizer.model", "tekken.json", "vocab.json")
 
 

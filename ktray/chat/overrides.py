@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from ktray.chat.files import read_json, read_text
-from ktray.chat.from_folder import TOKENIZER_FILES, configured_template
+from ktray.chat.from_folder import configured_template
 from ktray.errors import ModelError
 from ktray.settings import Settings
+from ktray.weights.file_names import TOKENIZER_FILES
 from ktray.weights.locate import is_hub_id, locate_model
 
 

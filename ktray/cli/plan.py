@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from ktray.chat.codec import load_codec
 from ktray.errors import format_bytes
 from ktray.models.model import Model
 from ktray.planner.hardware import probe_hardware
@@ -37,6 +38,7 @@ def plan(
     machine = read_hardware(hardware) if hardware else probe_hardware()
     with locate_headers(settings.model) as path:
         planner = Planner(Model(path, settings.rope_scaling), machine)
+        load_codec(path, settings)  # so that what `serve` would refuse is refused here
     show = _print_json if as_json else _print_table
     try:
         show(describe(planner, planner.plan(settings)))

@@ -54,14 +54,14 @@ def _embed(settings: Settings, host: str, port: int, scratch: Path, verbose: boo
     from ktray.models.model import Model
     from ktray.planner.hardware import probe_hardware
     from ktray.planner.planner import make_plan
-    from ktray.weights.locate import locate_headers, locate_model
+    from ktray.weights.locate import locate_headers, locate_model, unambiguous
 
     _check_port(host, port)
     hardware = probe_hardware()
     with locate_headers(settings.model) as headers:
         plan = make_plan(settings, Model(headers, settings.rope_scaling), hardware)
-    path = locate_model(settings.model)
-    load_codec(path, settings)
+        load_codec(headers, settings)
+    path = unambiguous(locate_model(settings.model))
     print("Starting Ray", file=sys.stderr)
     os.environ.update(embedded_environment(scratch))
 

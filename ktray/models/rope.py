@@ -37,7 +37,9 @@ def read_rope(config: Config, dim: int, interleaved: bool, magnitude: float | No
     if weight := config.get("rope_freqs"):  # how a GGUF records Llama 3's stretch
         if weight.shape != frequencies.shape:
             raise ModelError(f"tensor rope_freqs.weight has shape {weight.shape}, but RoPE has {dim // 2} pairs")
-        if not ((divisors := weight.to_floats()) > 0).all():
+        divisors = weight.to_floats()
+        divisors = np.where(divisors == 0, 1, divisors)  # planning from the hub sees only zeros behind the header
+        if not (divisors > 0).all():
             raise ModelError("tensor rope_freqs.weight is damaged: its values must be positive")
         frequencies /= divisors
     magnitude = config.number("attention_factor", yarn_gain(config, 1) if magnitude is None else magnitude)

@@ -6,11 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ktray.errors import ModelError
-from ktray.weights.file_names import gguf_models, gguf_shards, quant_name, set_name
+from ktray.weights.file_names import TOKENIZER_FILES, gguf_models, gguf_shards, quant_name, set_name
 from ktray.weights.safetensors_folder import read_config, safetensors_shards
 from ktray.weights.stand_ins import fetch_stand_ins
-
-_TOKENIZERS = ("tokenizer.json", "tiktoken.model")
 
 
 class _HubError(ModelError):
@@ -72,7 +70,7 @@ def _folder(repository: str, weights: bool, stand_ins: Path | None) -> Path:
     usable = [snapshot for snapshot in _snapshots(repository) if _holds_model(snapshot, weights)]
     for snapshot in usable:
         # Another program may have fetched only the config, or only the weights.
-        has_tokenizer = any((snapshot / name).exists() for name in _TOKENIZERS)
+        has_tokenizer = any((snapshot / name).exists() for name in TOKENIZER_FILES)
         if has_tokenizer and (weights or (snapshot / "tokenizer_config.json").exists()):
             return snapshot
     try:
@@ -85,14 +83,14 @@ def _folder(repository: str, weights: bool, stand_ins: Path | None) -> Path:
 
 def _download_folder(repository: str, weights: bool, stand_ins: Path | None) -> Path:
     files = _listing(repository)
-    text = [f for f in files if len(f.parts) == 1 and (f.suffix in (".json", ".jinja") or f.name in _TOKENIZERS)]
+    text = [f for f in files if len(f.parts) == 1 and (f.suffix in (".json", ".jinja") or f.name in TOKENIZER_FILES)]
     if not any(file.suffix == ".safetensors" for file in files):
-        if (models := gguf_models(files)) and (weights or not any(f.name in _TOKENIZERS for f in text)):
+        if (models := gguf_models(files)) and (weights or not any(f.name in TOKENIZER_FILES for f in text)):
             raise ModelError(f"{repository} holds GGUF files; write {repository}:QUANT with one of {_choices(models)}")
         if weights or not text:
             raise ModelError(f"{repository} has no safetensors or GGUF model")
     # The tokenizer comes after the other text, so a cache that has it was not interrupted before the chat template.
-    tokenizers = [file for file in text if file.name in _TOKENIZERS]
+    tokenizers = [file for file in text if file.name in TOKENIZER_FILES]
     folder = _download(repository, [file for file in text if file not in tokenizers])
     if tokenizers:
         _download(repository, tokenizers, folder.name)
@@ -112,7 +110,7 @@ def _download_folder(repository: str, weights: bool, stand_ins: Path | None) -> 
 def _holds_model(snapshot: Path, weights: bool) -> bool:
     if weights:
         return (snapshot / "config.json").exists() and all(shard.exists() for shard in safetensors_shards(snapshot))
-    return any((snapshot / name).exists() for name in ("config.json", *_TOKENIZERS))
+    return any((snapshot / name).exists() for name in ("config.json", *TOKENIZER_FILES))
 
 
 def _snapshots(repository: str) -> list[Path]:

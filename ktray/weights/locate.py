@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ktray.errors import ModelError
-from ktray.weights.file_names import first_shard, gguf_models
+from ktray.settings import HUB_ID
+from ktray.weights.file_names import TOKENIZER_FILES, first_shard, gguf_models
 from ktray.weights.hub import from_hub
 
 _PIECE = re.compile(r"(.*\.gguf)[.-](?:part\d+of\d+|split-[a-z])")  # cut by `split`, not by `llama-gguf-split`
@@ -16,7 +17,7 @@ _PIECE = re.compile(r"(.*\.gguf)[.-](?:part\d+of\d+|split-[a-z])")  # cut by `sp
 
 def is_hub_id(model: str) -> bool:
     """`org/name`, or `org/name:QUANT`."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:.+)?", model, re.I)) and not os.path.exists(model)
+    return bool(HUB_ID.fullmatch(model)) and not os.path.exists(model)
 
 
 def locate_model(model: str, weights: bool = True) -> Path:
@@ -38,6 +39,11 @@ def locate_model(model: str, weights: bool = True) -> Path:
     return path.parent if path.suffix == ".safetensors" else first_shard(path)
 
 
+def unambiguous(located: Path) -> Path:
+    """A path that `locate_model` takes for the same model, even if its folder holds others."""
+    return _visible(located, "*.safetensors")[0] if located.is_dir() else located
+
+
 @contextlib.contextmanager
 def locate_headers(model: str) -> Iterator[Path]:
     """As `locate_model`, but from the hub only headers are fetched. Such a model can be planned, and must not run."""
@@ -56,7 +62,7 @@ def _in_folder(folder: Path, weights: bool) -> Path:
         models += [model for inner in _visible(folder, "*/") for model in _models_in(inner)]
     if len(models) == 1:
         return models[0].parent if models[0].suffix == ".safetensors" else models[0]
-    if not weights and any((folder / name).exists() for name in ("config.json", "tokenizer.json", "tiktoken.model")):
+    if not weights and any((folder / name).exists() for name in ("config.json", *TOKENIZER_FILES)):
         return folder
     if models:
         names = ", ".join(str(model.relative_to(folder)) for model in models)

@@ -66,12 +66,12 @@ def test_planned_memory_is_within_a_tenth_of_the_peak(tmp_path, record_property,
                 peak = max(peak, host_bytes(server))
             work.result()
             figures = {"host": (planned["host"]["used"], max(peak, host_bytes(server)))}
+            record_property("host, planned and measured", figures["host"])
             if device == "cuda":
                 figures["gpu"] = (planned["gpus"][0]["used"], gpu_bytes(server))
+                record_property("GPU, planned and measured", figures["gpu"])
     finally:
         path.unlink()
-    for place, (promised, measured) in figures.items():
-        record_property(place, {"planned": promised, "measured": measured})
     for promised, measured in figures.values():
         assert promised == pytest.approx(measured, rel=0.1)
     fixed = planned["host"]["used"] - planned["host"]["experts"]

@@ -64,6 +64,23 @@ def test_a_refusal_says_by_how_much_and_its_advice_works(r1, hardware, options, 
     assert run(r1, HARDWARE / hardware, *options, *advice).exit_code == 0
 
 
+def test_spare_gpu_memory_is_offered_before_the_disk(r1, tmp_path):
+    (hardware := tmp_path / "pc.yaml").write_text("cores: 32\nmemory: 192G\ngpus: [{memory: 24G, count: 4}]")
+    way_out = report(r1, hardware)["way_out"]
+    assert [*way_out] == ["gpu_expert_layers"]
+    planned = report(r1, hardware, "--gpu-expert-layers", way_out["gpu_expert_layers"])
+    assert (planned["fits"], planned["kv_tokens"]) == (True, 32768)
+    assert planned["host"]["left"] > 9 * GIB
+
+
+def test_an_override_that_serving_would_refuse_is_refused(r1):
+    assert "--chat-template nope.jinja is neither" in str(run(r1, ONE_GPU, "--chat-template", "nope.jinja").exception)
+
+
+def test_a_stretched_context_that_the_pool_cuts_short_gets_a_note(r1):
+    assert "--context-length 65536" in report(r1, ONE_GPU, "--rope-scaling", "yarn:16")["notes"][0]
+
+
 def test_the_table_shows_each_place_and_a_speed(r1):
     lines = run(r1, ONE_GPU, "--context-length", "128k", "--port", "1").stdout.splitlines()
     (gpu,) = [line.split() for line in lines if line.strip().startswith("GPU 0")]

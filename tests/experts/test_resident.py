@@ -25,6 +25,7 @@ FLOAT32, BFLOAT16 = 2e-5, 0.01
 @pytest.fixture(scope="module")
 def ops():
     ops = CudaOps()
+    ops.prepare([])
     load_all(kernels_for(QUANT_TYPES.values()))  # side by side, which is quicker than test by test
     return ops
 

@@ -133,12 +133,18 @@ def test_r1_is_routed_by_groups_though_its_gguf_does_not_say_so(tmp_path):
     assert (routing.groups, routing.top_groups, routing.group_terms) == (8, 4, 2)
 
 
+def test_a_llama_3_is_described_from_its_header_alone(tmp_path):
+    draft = Draft("llama")
+    draft.add_floats("rope_freqs.weight", np.zeros(32))  # as in what stands in for a file on the hub
+    assert Model(draft.write(tmp_path).path).spec.layers == Model(tiny_model("llama", "gguf-quant").path).spec.layers
+
+
 @pytest.mark.parametrize(
     ("name", "values", "cause"),
     [
         ("blk.0.attn_q.bias", np.ones(256), r"has a tensor blk\.0\.attn_q\.bias, which ktray cannot apply"),
         ("rope_freqs.weight", np.ones(16), "but RoPE has 32 pairs"),
-        ("rope_freqs.weight", np.zeros(32), "must be positive"),
+        ("rope_freqs.weight", -np.ones(32), "must be positive"),
     ],
 )
 def test_a_llama_with_a_tensor_that_cannot_be_applied_is_refused(name, values, cause, tmp_path):

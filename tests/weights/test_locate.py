@@ -9,7 +9,7 @@ from ktray.errors import ModelError
 from ktray.weights.checkpoint import open_checkpoint
 from ktray.weights.file_names import gguf_models, quant_name
 from ktray.weights.gguf_file import read_gguf_metadata
-from ktray.weights.locate import is_hub_id, locate_model
+from ktray.weights.locate import is_hub_id, locate_model, unambiguous
 from tests.support.pipeline import Pipeline
 from tests.support.tiny import tiny_model
 from tests.weights.files import numbered_tensors, split_gguf, write_folder, write_gguf
@@ -38,6 +38,8 @@ def test_a_split_model_gives_the_logits_of_the_whole_file(tmp_path):
 def test_a_safetensors_shard_selects_its_folder(tmp_path):
     folder = write_folder(tmp_path / "m", numbered_tensors())
     assert locate_model(str(max(folder.glob("*.safetensors")))) == locate_model(str(tmp_path)) == folder
+    (folder / "other.gguf").touch()
+    assert locate_model(str(unambiguous(folder))) == folder
 
 
 @pytest.mark.parametrize(

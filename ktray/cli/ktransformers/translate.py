@@ -15,7 +15,7 @@ from ktray.cli.ktransformers.rules import read_rules
 from ktray.cli.ktransformers.stock import stock_placement
 from ktray.errors import KtrayError
 from ktray.settings import Settings, parse_settings
-from ktray.weights.locate import locate_model
+from ktray.weights.locate import locate_headers
 
 _HOST, _PORT = "127.0.0.1", "10002"
 # Tokens per expert in a step. With few, prefill spends its time on reading and unpacking the experts.
@@ -56,7 +56,8 @@ def translate(arguments: Sequence[str], dry_run: bool) -> Translation:
         model = DEEPSEEK_V3
         notes.append(f"{options['model']} is not here, so this is for a GGUF with DeepSeek-V3's 61 layers")
     else:
-        model = read_outline(locate_model(options["model"]))
+        with locate_headers(options["model"]) as headers:
+            model = read_outline(headers)
 
     if model_path := _value(flags, "model_path"):
         if model.has_tokenizer:
