@@ -26,7 +26,7 @@ from ktray.weights.weight import Weight
 from tests.support.blocks import random_weight
 
 HIDDEN, WIDTH, TOP_K = 2048, 768, 8
-ROUNDS = 3
+ROUNDS = 15  # by turns, and the best counts, since a shared machine changes speed from second to second
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(allowed), help="one thread is timed by its CPU clock")
     parser.add_argument("--isa", choices=_native.supported_isas(), default=_native.current_isa(), help="for ktray")
     parser.add_argument("--megabytes", type=int, default=max(256, 4 * _largest_cache() >> 20), help="of each layer")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each type and side")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each type and side")
     options = parser.parse_args()
     if unknown := set(options.types) - set(QUANT_TYPES):
         parser.error(f"unknown types {', '.join(sorted(unknown))}; choose from {', '.join(QUANT_TYPES)}")

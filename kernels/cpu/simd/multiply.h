@@ -53,14 +53,13 @@ class Product {
   [[gnu::noinline, gnu::flatten]] static void stream(const Panel& weights, const uint8_t* x, float* sums,
                                                      const Panel& next) {
     Prefetcher ahead(next);
-    const bool into_l1 = Prefetcher::prefers_l1();
     for (int row = 0; row < weights.rows; row += kLanes) {
       const uint8_t* data = weights.data + row * weights.stride;
       const Input* input = reinterpret_cast<const Input*>(x);
       Floats sum = {};
       KTRAY_ROLLED for (const uint8_t* end = data + weights.row_bytes; data < end; data += Type::kBytes, ++input) {
         typename Block::Streamed block{*input};
-        decode_block(Tile(data, weights.stride, ahead, 1, into_l1), block);
+        decode_block(Tile(data, weights.stride, ahead, 1), block);
         sum = block.added_to(sum);
       }
       store(sums + row, sum);

@@ -19,39 +19,24 @@ class Prefetcher {
     start_run(reinterpret_cast<uintptr_t>(panel.data));
   }
 
-  // On AMD, a request for the L1 cache brings more bytes a second, although most are evicted to the L2 before use.
-  // On Intel there is room for far fewer such requests at a time.
-  static bool prefers_l1() {
-#if defined(__AVX2__)
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-  }
-
   // Requests `bytes` more, which should be a constant.
-  KTRAY_INLINE void advance(int bytes, bool into_l1 = false) {
+  KTRAY_INLINE void advance(int bytes) {
     if (__builtin_expect(at_ >= end_, false)) {
       if (runs_left_ <= 0) return;
       --runs_left_;
       start_run(end_ - run_bytes_ + stride_);
     }
-    into_l1 ? request<3>(bytes) : request<2>(bytes);
+    KTRAY_UNROLL for (int offset = 0; offset < bytes / kStreams; offset += kLine) {
+      KTRAY_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(reinterpret_cast<const char*>(at_) + offset + stream * gap_, 0, 2);
+      }
+    }
     at_ += bytes / kStreams;
   }
 
  private:
   static constexpr int kStreams = 4;
   static constexpr int kLine = 64;
-
-  template <int Locality>
-  KTRAY_INLINE void request(int bytes) const {
-    KTRAY_UNROLL for (int offset = 0; offset < bytes / kStreams; offset += kLine) {
-      KTRAY_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
-        __builtin_prefetch(reinterpret_cast<const char*>(at_) + offset + stream * gap_, 0, Locality);
-      }
-    }
-  }
 
   void start_run(uintptr_t start) {
     at_ = start / kLine * kLine;

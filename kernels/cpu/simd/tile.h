@@ -11,13 +11,13 @@ namespace ktray::KTRAY_ISA {
 class Tile {
  public:
   // For each `fetch_ratio` bytes that it reads, the tile has one byte fetched ahead.
-  Tile(const uint8_t* block, ptrdiff_t stride, Prefetcher& ahead, int fetch_ratio, bool into_l1 = false)
-      : block_(block), stride_(stride), ahead_(ahead), fetch_ratio_(fetch_ratio), into_l1_(into_l1) {}
+  Tile(const uint8_t* block, ptrdiff_t stride, Prefetcher& ahead, int fetch_ratio)
+      : block_(block), stride_(stride), ahead_(ahead), fetch_ratio_(fetch_ratio) {}
 
   // words[i] = the four bytes at offset + 4 i of each row.
   template <int Count>
   KTRAY_INLINE void read(int offset, Words (&words)[Count]) const {
-    ahead_.advance(sizeof words / fetch_ratio_, into_l1_);
+    ahead_.advance(sizeof words / fetch_ratio_);
     bytes_read_ += 4 * Count;
     gather(offset, words);
   }
@@ -35,7 +35,7 @@ class Tile {
   // Makes up for the bytes of the block that were only peeked at, unless they are too few to matter.
   KTRAY_INLINE void fetch_rest(int block_bytes) const {
     const int rest = block_bytes - bytes_read_;
-    if (20 * rest > block_bytes) ahead_.advance(kLanes * rest / fetch_ratio_, into_l1_);
+    if (20 * rest > block_bytes) ahead_.advance(kLanes * rest / fetch_ratio_);
   }
 
  private:
@@ -103,7 +103,6 @@ class Tile {
   ptrdiff_t stride_;
   Prefetcher& ahead_;
   int fetch_ratio_;
-  bool into_l1_;
   mutable int bytes_read_ = 0;  // of each row; a constant once a decoder is unrolled
 };
 
