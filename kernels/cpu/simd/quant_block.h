@@ -15,6 +15,7 @@ struct QuantShape {
   int max_code;  // codes are unsigned
   int zero = 0;
   bool has_mins = false;  // excludes `zero`
+  bool is_signed = true;  // false promises that scales and minimums are below 128, and saves a few instructions
 };
 
 // The scale, or the minimum, of a block that is one group and stores none.
@@ -40,11 +41,11 @@ struct QuantScales {
   static constexpr int kPairs = (kGroups + 1) / 2;
   static constexpr int kGroupQuads = Shape.group / 4;
 
-  KTRAY_INLINE Ints factor(int group) const { return as_factor(scales[group / 4], group % 4); }
+  KTRAY_INLINE Ints factor(int group) const { return as_factor(scales[group / 4], group % 4, Shape.is_signed); }
 
   // What two groups' sums of activations are to be multiplied by, as int16.
   KTRAY_INLINE Ints offset_pair(int pair) const {
-    return widen_bytes((Shape.has_mins ? mins : scales)[pair / 2], pair % 2 * 2, pair % 2 * 2 + 1);
+    return widen_bytes((Shape.has_mins ? mins : scales)[pair / 2], pair % 2 * 2, pair % 2 * 2 + 1, Shape.is_signed);
   }
 
   // totals[token][tile] += factor_of(tile) * the dot product of one group's codes and activations.
@@ -54,12 +55,13 @@ struct QuantScales {
     // Codes too large for a partial sum are multiplied as two planes of four bits.
     constexpr int kPlanes = quads_per_partial(Shape.max_code) ? 1 : 2;
     constexpr int kQuads = std::bit_floor<unsigned>(quads_per_partial(kPlanes == 1 ? Shape.max_code : 15));
+    constexpr bool kIsShort = !Shape.is_signed && Shape.group * Shape.max_code * 127 <= 32767;
     KTRAY_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
       KTRAY_UNROLL for (int first = 0; first < kGroupQuads; first += kQuads) {
         Ints partial[Tokens][Tiles] = {};
         KTRAY_UNROLL for (int offset = 0; offset < (kQuads < kGroupQuads ? kQuads : kGroupQuads); ++offset) {
           KTRAY_UNROLL for (int token = 0; token < Tokens; ++token) {
-            const Words values = Words{} + load<uint32_t>(x[token]->codes + group * Shape.group + 4 * (first + offset));
+            const int8_t* values = x[token]->codes + group * Shape.group + 4 * (first + offset);
             KTRAY_UNROLL for (int tile = 0; tile < Tiles; ++tile) {
               const Words quad = quad_of(tile, first + offset);
               const Words codes = kPlanes == 1 ? quad : quad >> 4 * plane & bytes_of(15);
@@ -70,7 +72,7 @@ struct QuantScales {
         KTRAY_UNROLL for (int tile = 0; tile < Tiles; ++tile) {
           const Ints factor = Ints(Shorts(factor_of(tile)) << 4 * plane);
           KTRAY_UNROLL for (int token = 0; token < Tokens; ++token) {
-            totals[token][tile] = in_order(totals[token][tile] + scale_partial(partial[token][tile], factor));
+            totals[token][tile] = add_scaled_partial(totals[token][tile], partial[token][tile], factor, kIsShort);
           }
         }
       }
@@ -82,7 +84,7 @@ struct QuantScales {
     const int16_t* sums = Shape.group == 16 ? x.sums_of_16 : x.sums_of_32;
     Ints offset = {};
     KTRAY_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
-      offset += multiply_shorts(offset_pair_of(pair), Ints{} + load<int32_t>(sums + 2 * pair));
+      offset = add_products(offset, offset_pair_of(pair), Ints{} + load<int32_t>(sums + 2 * pair));
     }
     const Floats product = Shape.has_mins ? fma(to_floats(offset), -min_step, to_floats(total) * step)
                                           : to_floats(total - offset * Shape.zero) * step;

@@ -32,10 +32,10 @@ class Tile {
     return low_halves(offset ? words[3] >> 16 : words[0]);
   }
 
-  // Makes up for the bytes of the block that were only peeked at, unless they are too few to matter.
+  // Makes up for the bytes of the block that were only peeked at. Even a few would leave lines to wait for.
   KTRAY_INLINE void fetch_rest(int block_bytes) const {
     const int rest = block_bytes - bytes_read_;
-    if (20 * rest > block_bytes) ahead_.advance(kLanes * rest / fetch_ratio_);
+    if (rest > 0) ahead_.advance(kLanes * rest / fetch_ratio_);
   }
 
  private:

@@ -11,7 +11,7 @@
 namespace ktray::KTRAY_ISA {
 
 struct Q4_K {
-  using Block = QuantBlock<QuantShape{.size = 256, .group = 32, .max_code = 15, .has_mins = true}>;
+  using Block = QuantBlock<QuantShape{.size = 256, .group = 32, .max_code = 15, .has_mins = true, .is_signed = false}>;
   static constexpr int kId = 12;
   static constexpr int kBytes = 144;
 

@@ -10,7 +10,7 @@
 namespace ktray::KTRAY_ISA {
 
 struct Q5_K {
-  using Block = QuantBlock<QuantShape{.size = 256, .group = 32, .max_code = 31, .has_mins = true}>;
+  using Block = QuantBlock<QuantShape{.size = 256, .group = 32, .max_code = 31, .has_mins = true, .is_signed = false}>;
   static constexpr int kId = 13;
   static constexpr int kBytes = 176;
 
