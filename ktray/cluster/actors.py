@@ -40,11 +40,14 @@ class ShardActor(MailboxHolder):
         self._model = self._plan.open_model()
         self._shard = ExpertShard(self._plan.shards[self._index])
 
-    def load_layer(self, layer: int) -> None:
-        self._shard.add_layer(layer, self._model.experts(layer))
+    def add_experts(self, layer: int, part: slice) -> None:
+        self._shard.add_experts(self._model.experts(layer)[part])
 
-    def drop_file_pages(self, layer: int) -> None:
-        self._shard.drop_file_pages(self._model.experts(layer))
+    def drop_file_pages(self, layer: int, part: slice) -> None:
+        self._shard.drop_file_pages(self._model.experts(layer)[part])
+
+    def finish_layer(self, layer: int) -> None:
+        self._shard.finish_layer(layer)
 
     def serve(self) -> None:
         self._shard.serve([*self.accepted.values()])

@@ -81,11 +81,13 @@ class Replica:
         return actor
 
     async def _load_experts(self) -> None:
-        """In step, so that the shards share one read of each layer."""
-        layers = self.plan.host_expert_layers
+        """In step, so that the shards share one read of each part of a layer."""
+        layers, step = self.plan.host_expert_layers, self.plan.experts_per_read
         for done, layer in enumerate(layers, 1):
-            await self._call_all(self._shards, "load_layer", layer)
-            await self._call_all(self._shards, "drop_file_pages", layer)
+            for first in range(0, self.plan.model.routing.experts, step):
+                await self._call_all(self._shards, "add_experts", layer, slice(first, first + step))
+                await self._call_all(self._shards, "drop_file_pages", layer, slice(first, first + step))
+            await self._call_all(self._shards, "finish_layer", layer)
             self._report(Progress("Loading experts", done / len(layers)))
 
     async def _call_all(self, actors: list[Any], method: str, *arguments: Any) -> list[Any]:

@@ -33,6 +33,7 @@ class ExpertShard:
 
     def __init__(self, plan: ShardPlan) -> None:
         self._plan = plan
+        self._unfinished: list[Expert] = []
         # Calls from other nodes go through a mailbox as well, so that only the pinned threads compute.
         self._remote = Mailbox(plan.layout)
         self._remote_lock = threading.Lock()
@@ -40,22 +41,29 @@ class ExpertShard:
         top_k = self._remote.arrays["ids"].shape[1]
         self._kernel = ExpertKernel(plan.cpus, plan.shares_cores, hidden, top_k, max_tokens)
 
-    def add_layer(self, layer: int, experts: Sequence[Expert]) -> None:
-        """A lone shard reads the mapped file in place; one of several copies its slices to its own node."""
-        plan = self._plan
+    def add_experts(self, experts: Sequence[Expert]) -> None:
+        """The next of a layer's experts, until `finish_layer`.
+
+        A lone shard reads the mapped file in place; one of several copies its slices to its own node.
+        """
+        plan, first = self._plan, len(self._unfinished)
         if plan.from_disk:
             check_from_disk(experts)
-        held = [slice_expert(expert, i, plan.index, plan.count) for i, expert in enumerate(experts)]
+        held = [slice_expert(expert, i, plan.index, plan.count) for i, expert in enumerate(experts, first)]
         with _running_on(plan.cpus):
             if not plan.from_disk:
                 read_in(chain(*experts))  # whole, since a slice is thousands of short pieces of the file
             if self._copies(experts):
                 held = copy_experts(held)
-        gate, up, down = zip(*held, strict=True)
+        self._unfinished += held
+
+    def finish_layer(self, layer: int) -> None:
+        gate, up, down = zip(*self._unfinished, strict=True)
         self._kernel.add_layer(layer, gate, up, down)
+        self._unfinished = []
 
     def drop_file_pages(self, experts: Sequence[Expert]) -> None:
-        """Call it once every shard has added the layer, so that they share one read of it."""
+        """Call it once every shard has added them, so that the shards share one read."""
         if self._copies(experts):
             drop_pages(chain(*experts))
 

@@ -19,6 +19,7 @@ from ktray.planner.plan import DeploymentPlan, StagePlan
 from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings, parse_counts, parse_ranges
 
+_READ_BYTES = 512 << 20
 _OWN_CORE_SPIN = 2e-3  # seconds; about one layer of the largest models
 
 
@@ -86,6 +87,7 @@ def _lay_out_on(
         shards=tuple(shards),
         shares_cores=cores.shared,
         gpu_expert_layers=on_gpu,
+        experts_per_read=max(1, spec.routing.experts * _READ_BYTES // max(1, *sizes.experts)),
         context_length=settings.context_length or min(spec.context_length, pages * PAGE_SIZE),
         pages=pages,
         max_tokens=max_tokens,

@@ -31,6 +31,7 @@ class DeploymentPlan:
     shards: tuple[ShardPlan, ...]  # none if the host has no experts to run
     shares_cores: bool  # no core is left for the router, the engine and Ray
     gpu_expert_layers: tuple[int, ...]  # whose routed experts are on their stage's GPU
+    experts_per_read: int  # while loading; these are held twice, in the file's pages and in the shards' copies
     context_length: int
     pages: int
     max_tokens: int  # in a step

@@ -50,6 +50,7 @@ def fill_the_pool(server, planned):
     [
         ("cpu", "qwen3-30b", 8, 1, 1),
         ("cpu", "qwen3-30b", 8, 2, 2),
+        ("cpu", "deepseek-v3", 3, 2, 2),
         pytest.param("cuda", "qwen3-30b", 24, 1, 1, marks=pytest.mark.gpu),
         pytest.param("cuda", "deepseek-v3", 3, 2, 2, marks=pytest.mark.gpu),
     ],

@@ -39,7 +39,10 @@ class Pipeline:
         self.shards, self._relays = [ExpertShard(shard) for shard in plan.shards], []
         for shard, mailboxes in zip(self.shards, zip(*self.mailboxes, strict=True), strict=True):
             for layer in plan.host_expert_layers:
-                shard.add_layer(layer, model.experts(layer))
+                experts = model.experts(layer)
+                for part in (experts[:3], experts[3:]):  # as for a large model
+                    shard.add_experts(part)
+                shard.finish_layer(layer)
             shard.serve(mailboxes if settings.shared_memory else [])
             if not settings.shared_memory:
                 self._relays += [Relay(box, lambda call, _, shard=shard: shard.call(call)) for box in mailboxes]
