@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import torch
 
-from tests.support.granite import TEXT, granite_folder, granite_q4_k_m, reference_logits
+from tests.support.granite import TEXT, granite_folder, granite_gguf, reference_logits
 from tests.support.pipeline import Pipeline
 
 
@@ -34,5 +34,5 @@ def test_bf16_weights(record_property):
 
 @pytest.mark.slow
 def test_q4_k_m_against_its_own_dequantised_weights(record_property):
-    _, divergence = compare(granite_q4_k_m(), record_property)
+    _, divergence = compare(granite_gguf("Q4_K_M"), record_property)
     assert divergence <= 0.03

@@ -1,4 +1,4 @@
-"""The real model with experts that tests use, as published and at Q4_K_M, with `transformers` as its oracle."""
+"""The real model with experts that tests use, as published and quantised, with `transformers` as its oracle."""
 
 import functools
 import json
@@ -103,15 +103,15 @@ def granite_folder():
     return hub_folder(GRANITE)
 
 
-def granite_q4_k_m():
+def granite_gguf(mix):
     """Made once per machine, which takes llama.cpp and a few minutes."""
-    path = Path.home() / ".cache" / "ktray-tests" / "granite-3.1-1b-a400m-instruct-Q4_K_M.gguf"
+    path = Path.home() / ".cache" / "ktray-tests" / f"granite-3.1-1b-a400m-instruct-{mix}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            whole, quantised = Path(scratch, "bf16.gguf"), Path(scratch, "q4_k_m.gguf")
+            whole, quantised = Path(scratch, "bf16.gguf"), Path(scratch, "quantised.gguf")
             convert.write_gguf(whole, *_checkpoint(granite_folder()), lambda *_: "BF16", _add_tokenizer)
-            llama.quantize_q4_k_m(whole, quantised)
+            llama.quantize(whole, quantised, mix)
             quantised.replace(path)
     return path
 

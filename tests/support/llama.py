@@ -48,12 +48,13 @@ def llama_logits(path, tokens, beta_fast=None):
         return np.ctypeslib.as_array(llama.llama_get_logits(context), (len(tokens), vocab_size)).copy()
 
 
-def quantize_q4_k_m(source, target):
+def quantize(source, target, mix):
+    """`mix` is a name such as Q4_K_M, for which llama.cpp chooses each tensor's type."""
     import llama_cpp as llama
 
     llama.llama_backend_init()
     settings = llama.llama_model_quantize_default_params()
-    settings.ftype = llama.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{mix}")
     settings.nthread = _threads()
     status = llama.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(settings))
     assert status == 0, f"llama.cpp cannot quantise {source}"
