@@ -7,7 +7,7 @@ from ktray.chat.files import read_json, read_text
 from ktray.chat.from_folder import configured_template
 from ktray.errors import ModelError
 from ktray.settings import Settings
-from ktray.weights.file_names import TOKENIZER_FILES
+from ktray.weights.file_names import holds_tokenizer
 from ktray.weights.locate import is_hub_id, locate_model
 
 
@@ -15,7 +15,7 @@ def locate_tokenizer(name: str) -> Path:
     """A folder, a JSON file or a GGUF file."""
     path = Path(os.path.expanduser(name)).absolute()
     is_json = path.suffix.lower() == ".json"
-    if (is_json and os.path.isfile(path)) or any(os.path.exists(path / file) for file in TOKENIZER_FILES):
+    if (is_json and os.path.isfile(path)) or holds_tokenizer(path):
         return path
     if not os.path.exists(path) and (is_json or not is_hub_id(name)):
         raise ModelError(f"--tokenizer {name} does not exist; give a hub id, a folder, a tokenizer.json or a GGUF file")

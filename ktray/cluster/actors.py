@@ -1,6 +1,7 @@
 """The actors of one model replica: thin shells around classes that know nothing of Ray."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from functools import partial
@@ -37,14 +38,14 @@ class ShardActor(MailboxHolder):
         self._plan, self._index = plan, index
 
     def open(self) -> None:
-        self._model = self._plan.open_model()
+        self._experts = functools.lru_cache(1)(self._plan.open_model().experts)  # asked for again with each part
         self._shard = ExpertShard(self._plan.shards[self._index])
 
     def add_experts(self, layer: int, part: slice) -> None:
-        self._shard.add_experts(self._model.experts(layer)[part])
+        self._shard.add_experts(self._experts(layer)[part])
 
     def drop_file_pages(self, layer: int, part: slice) -> None:
-        self._shard.drop_file_pages(self._model.experts(layer)[part])
+        self._shard.drop_file_pages(self._experts(layer)[part])
 
     def finish_layer(self, layer: int) -> None:
         self._shard.finish_layer(layer)

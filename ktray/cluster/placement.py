@@ -15,7 +15,7 @@ from ktray.planner.hardware import probe_hardware
 from ktray.planner.plan import DeploymentPlan
 from ktray.planner.planner import make_plan
 from ktray.settings import Settings
-from ktray.weights.locate import is_hub_id, locate_headers, locate_model
+from ktray.weights.locate import locate_headers, locate_model
 
 _RESERVATION_SECONDS = 60  # long enough for a replica that is being replaced to let go
 
@@ -55,7 +55,8 @@ def _plan_here(settings: Settings, has_gpus: bool) -> DeploymentPlan:
     """Ray shows a task only its own GPUs, unless it has none."""
     hardware = probe_hardware()
     hardware = hardware if has_gpus else replace(hardware, gpus=())
-    if is_hub_id(settings.model):  # what does not fit is refused before it is downloaded
-        with locate_headers(settings.model) as headers:
-            make_plan(settings, Model(headers, settings.rope_scaling), hardware)
-    return make_plan(settings, Model(locate_model(settings.model), settings.rope_scaling), hardware)
+    with locate_headers(settings.model) as headers:  # what does not fit is refused before it is downloaded
+        plan = make_plan(settings, Model(headers, settings.rope_scaling), hardware)
+    path = locate_model(settings.model)
+    # A plan made from stand-ins must not run: they lack Llama 3's RoPE frequencies.
+    return plan if path == headers else make_plan(settings, Model(path, settings.rope_scaling), hardware)

@@ -41,7 +41,7 @@ class Planner:
         plan = self._attempt(settings)
         memory = self.memory(plan)
         if not memory.fits:
-            way_out = self._way_out(settings)
+            way_out = self._way_out(plan)
             advice = f"it fits with {' '.join(as_options(way_out))}" if way_out else "use a smaller quant or model"
             refusal = DoesNotFit("; ".join([*_shortfalls(memory), advice]))
             refusal.plan, refusal.way_out = plan, way_out
@@ -86,11 +86,12 @@ class Planner:
             return 0
         return least + bisect.bisect(range(least + 1, most + 1), False, key=overflows)
 
-    def _way_out(self, settings: Settings) -> dict[str, Any]:
+    def _way_out(self, refused: DeploymentPlan) -> dict[str, Any]:
         """The fewest changes that are enough, each tried with the pool as asked for and then with a smaller one."""
+        settings = refused.settings
         wanted = pages_for(settings.kv_tokens or settings.context_length or _USEFUL_CONTEXT)
         for least in (min(wanted, pages_for(_USEFUL_CONTEXT)), 1):
-            for changes in self._changes(settings):
+            for changes in self._changes(refused):
                 with contextlib.suppress(PlanError):
                     changed = settings.model_copy(update=changes)
                     if self.memory(self._attempt(changed)).fits:
@@ -102,8 +103,9 @@ class Planner:
                             return changes | pool | shorter
         return {}
 
-    def _changes(self, settings: Settings) -> Iterator[dict[str, Any]]:
+    def _changes(self, refused: DeploymentPlan) -> Iterator[dict[str, Any]]:
         """Every combination, with those that cost the least speed first."""
+        settings = refused.settings
         mild: list[dict[str, Any]] = []
         if settings.layer_split or settings.stages:
             mild.append({name: None for name in ("layer_split", "stages") if getattr(settings, name)})
@@ -111,14 +113,13 @@ class Planner:
             mild.append({"gpu_expert_layers": None})
         mild += [{name: n} for name, n in (("chunk_size", 128), ("max_batch_size", 2)) if getattr(settings, name) > n]
         disk, cpu = {"experts_from_disk": True}, {"device": "cpu"}
-        for drastic in ({}, *self._experts_to_gpus(settings), disk, cpu, disk | cpu):
+        for drastic in ({}, *self._experts_to_gpus(refused), disk, cpu, disk | cpu):
             for count in range(len(mild) + 1):
                 for chosen in itertools.combinations(mild, count):
                     yield {name: value for change in chosen for name, value in change.items()} | drastic
 
-    def _experts_to_gpus(self, settings: Settings) -> Iterator[dict[str, Any]]:
+    def _experts_to_gpus(self, plan: DeploymentPlan) -> Iterator[dict[str, Any]]:
         """Enough layers to make up for what the host lacks: first with a twentieth of it to spare, then with none."""
-        plan = self._attempt(settings)
         host = self.memory(plan).host
         freed = [*itertools.accumulate(self.sizes.experts[layer] for layer in plan.host_expert_layers)]
         for spare in (host.capacity // 20, 0) if plan.distinct_gpus and freed and host.left < 0 else ():

@@ -1,5 +1,6 @@
 """What the names of files say: which belong together, which are no model, and which quant each is."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +9,10 @@ TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model")
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD[-_])?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})+|(?:BF|FP?)(?:16|32)|MXFP4\w*)(?![A-Z0-9])")
+
+
+def holds_tokenizer(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in TOKENIZER_FILES)
 
 
 def first_shard(path: Path) -> Path:

@@ -6,6 +6,7 @@ from typing import Any
 from ktray.errors import ModelError
 from ktray.weights.file_names import gguf_shards
 from ktray.weights.gguf_file import read_gguf
+from ktray.weights.impostors import refuse_missing
 from ktray.weights.tensors import Tensors
 
 _SAME_IN_ALL = ("split.tensors.count", "general.architecture", "general.name")  # where a shard has them
@@ -15,8 +16,8 @@ _NOT_MODELS = {"mmproj": "a vision projector (mmproj)", "imatrix": "an importanc
 def read_gguf_set(path: Path) -> tuple[dict[str, Any], Tensors]:
     """`path` is any shard."""
     shards = gguf_shards(path)
-    if len(shards) > 1 and (missing := [shard for shard in shards if not shard.exists()]):
-        raise ModelError(f"{missing[0]} is missing ({len(missing)} of the {len(shards)} shards in all); download it")
+    if len(shards) > 1:
+        refuse_missing(shards)
     metadata: dict[str, Any] = {}
     tensors = Tensors()
     for index, shard in enumerate(shards):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ktray.errors import ModelError
-from ktray.weights.file_names import TOKENIZER_FILES, gguf_models, gguf_shards, quant_name, set_name
+from ktray.weights.file_names import TOKENIZER_FILES, gguf_models, gguf_shards, holds_tokenizer, quant_name, set_name
 from ktray.weights.safetensors_folder import read_config, safetensors_shards
 from ktray.weights.stand_ins import fetch_stand_ins
 
@@ -70,8 +70,7 @@ def _folder(repository: str, weights: bool, stand_ins: Path | None) -> Path:
     usable = [snapshot for snapshot in _snapshots(repository) if _holds_model(snapshot, weights)]
     for snapshot in usable:
         # Another program may have fetched only the config, or only the weights.
-        has_tokenizer = any((snapshot / name).exists() for name in TOKENIZER_FILES)
-        if has_tokenizer and (weights or (snapshot / "tokenizer_config.json").exists()):
+        if holds_tokenizer(snapshot) and (weights or (snapshot / "tokenizer_config.json").exists()):
             return snapshot
     try:
         return _download_folder(repository, weights, stand_ins)
@@ -110,7 +109,7 @@ def _download_folder(repository: str, weights: bool, stand_ins: Path | None) -> 
 def _holds_model(snapshot: Path, weights: bool) -> bool:
     if weights:
         return (snapshot / "config.json").exists() and all(shard.exists() for shard in safetensors_shards(snapshot))
-    return any((snapshot / name).exists() for name in ("config.json", *TOKENIZER_FILES))
+    return (snapshot / "config.json").exists() or holds_tokenizer(snapshot)
 
 
 def _snapshots(repository: str) -> list[Path]:

@@ -1,10 +1,16 @@
-"""Recognises what a failed download leaves under a model file's name."""
+"""Recognises what a failed download leaves: too few shards, or something else under a model file's name."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ktray.errors import ModelError
 
 START_BYTES = 64
+
+
+def refuse_missing(shards: Sequence[Path]) -> None:
+    if missing := [shard for shard in shards if not shard.exists()]:
+        raise ModelError(f"{missing[0]} is missing ({len(missing)} of the {len(shards)} shards in all); download it")
 
 
 def refuse_impostor(path: Path, start: bytes) -> None:

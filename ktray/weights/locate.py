@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ktray.errors import ModelError
 from ktray.settings import HUB_ID
-from ktray.weights.file_names import TOKENIZER_FILES, first_shard, gguf_models
+from ktray.weights.file_names import first_shard, gguf_models, holds_tokenizer
 from ktray.weights.hub import from_hub
 
 _PIECE = re.compile(r"(.*\.gguf)[.-](?:part\d+of\d+|split-[a-z])")  # cut by `split`, not by `llama-gguf-split`
@@ -62,7 +62,7 @@ def _in_folder(folder: Path, weights: bool) -> Path:
         models += [model for inner in _visible(folder, "*/") for model in _models_in(inner)]
     if len(models) == 1:
         return models[0].parent if models[0].suffix == ".safetensors" else models[0]
-    if not weights and any((folder / name).exists() for name in ("config.json", *TOKENIZER_FILES)):
+    if not weights and ((folder / "config.json").exists() or holds_tokenizer(folder)):
         return folder
     if models:
         names = ", ".join(str(model.relative_to(folder)) for model in models)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ktray.errors import ModelError
 from ktray.weights.fp8 import BLOCK
+from ktray.weights.impostors import refuse_missing
 from ktray.weights.json_file import read_json
 from ktray.weights.mapped import MappedFile
 from ktray.weights.safetensors_file import read_safetensors
@@ -36,8 +37,7 @@ def read_folder_tensors(folder: Path) -> Tensors:
         raise ModelError(f"{folder} holds two models, {_SINGLE} and the one in {_INDEX}; move one of them away")
     if not index and not shards[0].exists():
         raise ModelError(f"{folder} has neither {_SINGLE} nor {_INDEX}, which lists the shards; download it")
-    if missing := [shard for shard in shards if not shard.exists()]:
-        raise ModelError(f"{missing[0]} is missing ({len(missing)} of the {len(shards)} shards in all); download it")
+    refuse_missing(shards)
     tensors = Tensors()
     for shard in shards:
         tensors.add(shard, read_safetensors(MappedFile.open(shard)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ktray.models.model import Model
-from ktray.weights.file_names import TOKENIZER_FILES
+from ktray.weights.file_names import holds_tokenizer
 
 # How the names of KTransformers' classes begin, by how a GGUF's architecture or a config's model type begins.
 _CLASSES = {
@@ -40,12 +40,11 @@ def read_outline(path: Path) -> Outline:
     model = Model(path)
     spec, metadata, is_gguf = model.spec, model.checkpoint.metadata, model.checkpoint.is_gguf
     family, moe_layers = str(metadata["general.architecture" if is_gguf else "model_type"]), spec.moe_layers()
-    has_file = any((path / name).exists() for name in TOKENIZER_FILES)
     return Outline(
         classes=next((classes for start, classes in _CLASSES.items() if family.startswith(start)), r"\w+"),
         layers=spec.layers,
         moe_layers=tuple(moe_layers),
         sparsity=spec.routing.experts / spec.routing.top_k if moe_layers else 1,
         context_length=spec.context_length,
-        has_tokenizer="tokenizer.ggml.tokens" in metadata if is_gguf else has_file,
+        has_tokenizer="tokenizer.ggml.tokens" in metadata if is_gguf else holds_tokenizer(path),
     )
