@@ -7,16 +7,16 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import numpy as np
 import psutil
 import pytest
 import torch
 
 from ktray.ops.cpu import CpuOps
-from ktray.weights.quant import F32, FP8, QUANT_TYPES
+from ktray.weights.quant import F32, QUANT_TYPES
 from ktray.weights.weight import Weight
 from tests.support.blocks import ISAS, cpus, fenced, instruction_set, random_weight, set_steps
+from tests.support.oracle import reference_floats
 
 each_type = pytest.mark.parametrize("quant", QUANT_TYPES.values(), ids=QUANT_TYPES)
 
@@ -29,13 +29,6 @@ def ops(request):
 
 def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-def reference_floats(quant, blocks):
-    if quant == FP8:
-        codes = torch.from_numpy(blocks[:, :128]).view(torch.float8_e4m3fn)
-        return codes.float().numpy() * blocks[:, 128:].view(np.float32)
-    return gguf.dequantize(blocks, gguf.GGMLQuantizationType(quant.id))
 
 
 @each_type

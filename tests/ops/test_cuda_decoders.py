@@ -5,16 +5,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
-import torch
 
 from ktray.ops.cuda_tables import tables_header
 from ktray.ops.nvrtc import SOURCES
-from ktray.weights.quant import FP8, QUANT_TYPES
+from ktray.weights.quant import QUANT_TYPES
 from ktray.weights.weight import Weight
 from tests.support.blocks import fenced
+from tests.support.oracle import reference_floats
 
 ENTRY = """
 extern "C" int {name}(const ktray::u8* row, ktray::Unit* out, int units) {{
@@ -40,19 +39,12 @@ def decoders(tmp_path_factory):
     return ctypes.CDLL(str(folder / "all.so"))
 
 
-def dequantise(quant, blocks):
-    if quant == FP8:
-        codes = torch.from_numpy(blocks[:, :128]).view(torch.float8_e4m3fn)
-        return codes.float().numpy() * blocks[:, 128:].view(np.float32)
-    return gguf.dequantize(blocks, gguf.GGMLQuantizationType(quant.id))
-
-
 @pytest.mark.parametrize("quant", QUANT_TYPES.values(), ids=QUANT_TYPES)
 @pytest.mark.parametrize("at_end", [False, True])
 def test_random_bytes_decode_exactly_by_aligned_loads_within_the_matrix(decoders, quant, at_end):
     blocks = np.random.default_rng(quant.id).integers(0, 256, (2048, quant.block_bytes), np.uint8)
     with np.errstate(all="ignore"):
-        expected = dequantise(quant, blocks)
+        expected = reference_floats(quant, blocks)
     row, out = fenced(Weight(quant, blocks), at_end).data, np.empty_like(expected)
     assert decoders[quant.name](row.ctypes, out.ctypes, out.size // 16) == 0
 

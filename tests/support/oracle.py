@@ -1,12 +1,22 @@
-"""Compares ktray's results with `transformers`."""
+"""Compares ktray's results with `transformers`, `gguf.quants` and torch."""
 
+import gguf
 import numpy as np
+import torch
 
 from ktray.messages.generation import Request
+from ktray.weights.quant import FP8
 
 # Bounds on `logit_error`. With float weights the CPU rounds only its float16 cache; the GPU also gives its
 # tensor cores bf16 operands. With quantised weights the CPU rounds activations to int8.
 _CPU_FLOAT, _GPU, _CPU_QUANTISED = 0.004, 0.04, 0.08
+
+
+def reference_floats(quant, blocks):
+    if quant == FP8:
+        codes = torch.from_numpy(blocks[:, :128]).view(torch.float8_e4m3fn)
+        return codes.float().numpy() * blocks[:, 128:].view(np.float32)
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType(quant.id))
 
 
 def tolerance(device, form):

@@ -172,6 +172,7 @@ def write_deepseek_v3(folder):
     return write_sparse_folder(folder, entries, 163, config)
 
 
+@pytest.mark.slow
 def test_deepseek_v3_is_sized_from_its_headers_alone(tmp_path, record_property):
     write_deepseek_v3(tmp_path)
     start = time.process_time()
