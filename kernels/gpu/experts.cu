@@ -14,13 +14,17 @@ struct Run {
 // One block of kMostExperts threads. Runs hold up to `length` places, and those not needed are left empty. The order
 // within an expert varies, but no product depends on its place.
 __global__ void __launch_bounds__(kMostExperts)
-    sort_pairs(Run* runs, int* places, int* sources, const int* ids, int pairs, int top_k, int length, int run_count) {
+    sort_pairs(Run* runs, int* places, int* sources, const int* ids, int pairs, int top_k, int length, int run_count,
+               int first_id, int slots) {
   __shared__ int counts[kMostExperts], runs_needed[kMostExperts], next[kMostExperts];
   const int expert = threadIdx.x;
   counts[expert] = 0;
   for (int run = threadIdx.x; run < run_count; run += kMostExperts) runs[run] = {0, 0, 0};
   __syncthreads();
-  for (int pair = threadIdx.x; pair < pairs; pair += kMostExperts) atomicAdd(&counts[ids[pair]], 1);
+  for (int pair = threadIdx.x; pair < pairs; pair += kMostExperts) {
+    const u32 slot = ids[pair] - first_id;
+    if (slot < slots) atomicAdd(&counts[slot], 1);
+  }
   __syncthreads();
   const int count = counts[expert];
   runs_needed[expert] = (count + length - 1) / length;
@@ -34,9 +38,10 @@ __global__ void __launch_bounds__(kMostExperts)
   }
   __syncthreads();
   for (int pair = threadIdx.x; pair < pairs; pair += kMostExperts) {
-    const int place = atomicAdd(&next[ids[pair]], 1);
+    const u32 slot = ids[pair] - first_id;
+    const int place = slot < slots ? atomicAdd(&next[slot], 1) : -1;
     places[pair] = place;
-    sources[place] = pair / top_k;
+    if (place >= 0) sources[place] = pair / top_k;
   }
 }
 
@@ -70,10 +75,11 @@ struct RunProduct : ExpertProduct {
   }
 };
 
-// For runs of one place, of which none is empty.
+// For runs of one place.
 template <class Type>
 __global__ void __launch_bounds__(kMostThreads) expert_gemv(const ExpertProduct whole) {
-  gemv_block<Type, 1>(RunProduct(whole));
+  const RunProduct p(whole);
+  if (p.run.count) gemv_block<Type, 1>(p);
 }
 
 // For runs of up to kTile places.
@@ -91,7 +97,7 @@ __global__ void add_results(float* residual, int stride, const float* results, c
   float sum = 0.f;
   for (int choice = 0; choice < top_k; ++choice) {
     const int pair = blockIdx.x * top_k + choice;
-    sum += weights[pair] * results[(i64)places[pair] * hidden + column];
+    if (places[pair] >= 0) sum += weights[pair] * results[(i64)places[pair] * hidden + column];
   }
   residual[(i64)blockIdx.x * stride + column] += sum;
 }

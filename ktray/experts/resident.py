@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ktray.errors import PlanError
 from ktray.experts.client import ExpertExchange, Meanwhile, NoExperts
-from ktray.experts.resident_scratch import tokens_at_once
 from ktray.experts.slices import Expert
 from ktray.ops.base import Matrix, Ops
-from ktray.ops.cuda_experts import SortedPairs, kernels_for
+from ktray.ops.cuda_experts import ExpertBank, RoutedTokens, kernels_for
 from ktray.ops.nvrtc import load_all
 from ktray.weights.quant import QuantType
 from ktray.weights.weight import Weight
@@ -23,7 +22,7 @@ class ResidentExperts:
 
     def __init__(self, ops: Ops, others: ExpertExchange) -> None:
         self._ops, self._others = ops, others
-        self._layers: dict[int, list[Matrix]] = {}
+        self._layers: dict[int, ExpertBank] = {}
 
     def prepare(self, types: Iterable[QuantType]) -> None:
         """Compile and load kernels before any weight is read. Otherwise `add_layer` does."""
@@ -39,7 +38,8 @@ class ResidentExperts:
                     "so they cannot stay on a GPU; leave the layer out of --gpu-expert-layers"
                 )
         self.prepare(weight.type for weight in experts[0])
-        self._layers[layer] = [self._stack(weights) for weights in kinds]
+        gate, up, down = map(self._stack, kinds)
+        self._layers[layer] = ExpertBank(gate, up, (down,))
 
     def alone(self) -> "ResidentExperts":
         """The same layers, with all others left out."""
@@ -58,20 +58,11 @@ class ResidentExperts:
             return
         if meanwhile:
             meanwhile()
-        step = tokens_at_once(ids.shape[1])
-        for first in range(0, len(x), step):
-            part = slice(first, first + step)
-            self._add_part(residual[part], layer, x[part], ids[part], weights[part])
+        RoutedTokens(x, ids, weights).add_to(residual, self._layers[layer])
 
     def close(self) -> None:
         self._others.close()
         self._layers.clear()
-
-    def _add_part(self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
-        gate, up, down = self._layers[layer]
-        pairs = SortedPairs(ids, [gate, up, down])
-        inner = self._ops.swiglu(pairs.multiply(x, [gate, up], x_by_token=True))
-        pairs.add_to(residual, pairs.multiply(inner, [down], x_by_token=False), weights)
 
     def _stack(self, weights: Sequence[Weight]) -> Matrix:
         quant, (rows, columns) = weights[0].type, weights[0].shape

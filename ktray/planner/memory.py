@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ktray.attention.spec import MlaSpec
 from ktray.attention.workspace import gpu_workspace_bytes, step_description_bytes
-from ktray.experts.resident_scratch import scratch_bytes
+from ktray.ops.expert_scratch import scratch_bytes
 from ktray.planner.hardware import Hardware
 from ktray.planner.plan import DeploymentPlan
 from ktray.planner.weights import WeightSizes

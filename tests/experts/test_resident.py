@@ -7,10 +7,10 @@ import torch
 from ktray.errors import PlanError
 from ktray.experts.cuda_client import CudaExpertClient
 from ktray.experts.resident import ResidentExperts
-from ktray.experts.resident_scratch import scratch_bytes, tokens_at_once
 from ktray.experts.slices import Expert
 from ktray.ops.cuda import CudaOps
 from ktray.ops.cuda_experts import kernels_for
+from ktray.ops.expert_scratch import scratch_bytes, tokens_at_once
 from ktray.ops.nvrtc import load_all
 from ktray.weights.quant import BF16, F16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
 from tests.support.blocks import random_weight

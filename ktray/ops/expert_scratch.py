@@ -1,4 +1,4 @@
-"""The working memory of experts that stay on a GPU. Imports no torch."""
+"""The working memory of routed experts on a GPU. Imports no torch."""
 
 # Every choice of an expert has a row of results until they are summed, so a long chunk is taken in parts.
 _MOST_CHOICES = 8192
