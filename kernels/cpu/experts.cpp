@@ -38,11 +38,17 @@ int Experts::run(int number, int tokens, const float* x, const int32_t* ids, con
   const Layer& layer = found->second;
   group_by_expert(layer, tokens, ids, weights);
   if (groups_.empty()) {
-    std::fill_n(out, size_t(tokens) * hidden_, 0.0f);
+    pool_.for_rows(tokens, hidden_, [&](int token) { std::fill_n(out + size_t(token) * hidden_, hidden_, 0.0f); });
     return 0;
   }
 
-  pool_.for_rows(tokens, hidden_, [&](int token) {
+  if (std::ssize(visitors_) < tokens) {
+    pool_.for_rows(tokens, hidden_, [&](int token) {
+      if (!std::ranges::binary_search(visitors_, token)) std::fill_n(out + size_t(token) * hidden_, hidden_, 0.0f);
+    });
+  }
+  pool_.for_rows(visitors_.size(), hidden_, [&](int index) {
+    const int token = visitors_[index];
     inputs_.store(layer.input_encodings, token, x + size_t(token) * hidden_, hidden_);
   });
   pool_.run(panels_, [&](Item item) { activate(item); });
@@ -54,9 +60,30 @@ int Experts::run(int number, int tokens, const float* x, const int32_t* ids, con
   const int rows = crowded ? step * std::clamp(hidden_ / (step * 4 * pool_.threads()), 1, 4) : step;
   pool_.run((hidden_ + rows - 1) / rows, [&](Item item) {
     const int first = item.index * rows;
-    project(first, std::min(rows, hidden_ - first), step, item.has_next, tokens, out);
+    project(first, std::min(rows, hidden_ - first), step, item.has_next, out);
   });
   return groups_.size();
+}
+
+double Experts::read_bandwidth(double seconds) {
+  std::vector<Panel> matrices;
+  for (const auto& [number, layer] : layers_) {
+    for (const auto& [gate, up, down] : layer.experts) {
+      for (const Matrix* matrix : {&gate, &up, &down}) matrices.push_back(matrix->panel(0, matrix->rows));
+    }
+  }
+  if (matrices.empty()) throw std::invalid_argument("there are no experts to read");
+
+  using Clock = std::chrono::steady_clock;
+  const auto elapsed = [start = Clock::now()] { return std::chrono::duration<double>(Clock::now() - start).count(); };
+  std::atomic<size_t> bytes = 0;
+  pool_.run(pool_.threads(), [&](Item) {
+    do {
+      bytes += kernels().read(matrices[matrices_read_++ % matrices.size()]);
+    } while (elapsed() < seconds);
+  });
+  pool_.rest();
+  return bytes / elapsed();
 }
 
 // Groups are in the order of their experts, which fixes the order of a token's sum whatever the batch holds.
@@ -65,6 +92,7 @@ void Experts::group_by_expert(const Layer& layer, int tokens, const int32_t* ids
   ids_.assign(ids, ids + tokens * top_k_);  // another process could change the originals after the check
   cursors_.assign(experts, 0);
   for (const int32_t id : ids_) {
+    if (id == kElsewhere) continue;
     if (id < 0 || id >= experts) {
       throw std::invalid_argument("expert " + std::to_string(id) + " was chosen, but the layer has " +
                                   std::to_string(experts));
@@ -88,9 +116,14 @@ void Experts::group_by_expert(const Layer& layer, int tokens, const int32_t* ids
     first_visit += visits;
   }
 
-  visits_.resize(ids_.size());
-  for (int index = 0; index < tokens * top_k_; ++index) {
-    visits_[cursors_[ids_[index]]++] = {index / top_k_, weights[index]};
+  visits_.resize(first_visit);
+  visitors_.clear();
+  for (int token = 0, index = 0; token < tokens; ++token) {
+    for (int choice = 0; choice < top_k_; ++choice, ++index) {
+      if (ids_[index] == kElsewhere) continue;
+      visits_[cursors_[ids_[index]]++] = {token, weights[index]};
+      if (visitors_.empty() || visitors_.back() != token) visitors_.push_back(token);
+    }
   }
 }
 
@@ -128,8 +161,8 @@ void Experts::activate(Item item) {
 }
 
 // `rows` rows of every expert's down, `step` at a time, summed into those columns of `out`.
-void Experts::project(int first_row, int rows, int step, bool has_next, int tokens, float* out) const {
-  for (int token = 0; token < tokens; ++token) std::fill_n(out + size_t(token) * hidden_ + first_row, rows, 0.0f);
+void Experts::project(int first_row, int rows, int step, bool has_next, float* out) const {
+  for (const int token : visitors_) std::fill_n(out + size_t(token) * hidden_ + first_row, rows, 0.0f);
   const int end_row = first_row + rows;
   const auto add_scaled = kernels().add_scaled;
   for (auto group = groups_.begin(); group != groups_.end(); ++group) {

@@ -20,6 +20,8 @@ struct Expert {
 
 class Experts {
  public:
+  static constexpr int32_t kElsewhere = -1;  // in place of an expert that a GPU computes
+
   Experts(std::vector<int> cpus, bool shares_cores, int hidden, int top_k, int max_tokens);
 
   Pool& pool() { return pool_; }
@@ -32,8 +34,11 @@ class Experts {
 
   // out[t] = sum over k of weights[t, k] * down(silu(gate x[t]) * up x[t]) for expert ids[t, k].
   // `x` and `out` are [tokens, hidden]; `ids` and `weights` are [tokens, top_k].
-  // Returns the number of distinct experts read, which leaves out those of width 0.
+  // A choice of kElsewhere adds nothing. Returns the number of distinct experts read, leaving out those of width 0.
   int run(int layer, int tokens, const float* x, const int32_t* ids, const float* weights, float* out);
+
+  // Bytes a second that the pool reads from all layers in turn, with no arithmetic.
+  double read_bandwidth(double seconds);
 
  private:
   struct Layer {
@@ -61,7 +66,7 @@ class Experts {
 
   void group_by_expert(const Layer& layer, int tokens, const int32_t* ids, const float* weights);
   void activate(Item item);
-  void project(int first_row, int rows, int step, bool has_next, int tokens, float* out) const;
+  void project(int first_row, int rows, int step, bool has_next, float* out) const;
 
   Pool pool_;
   const int hidden_, top_k_, max_tokens_;
@@ -73,10 +78,12 @@ class Experts {
   Activations inner_;   // silu(gate) * up, a row for each visit
   std::vector<int32_t> ids_;
   std::vector<int> cursors_;
+  std::vector<int> visitors_;  // the tokens with a visit
   std::vector<Visit> visits_;
   std::vector<Group> groups_;
   std::vector<Countdown> countdowns_;  // of each group's panels
   int panels_ = 0;
+  std::atomic<size_t> matrices_read_ = 0;  // by read_bandwidth, which goes on from there to avoid what is cached
 };
 
 }  // namespace ktray

@@ -84,6 +84,9 @@ struct Kernels {
   // Null for an unknown type.
   const TypeKernels* (*find_type)(int id);
 
+  // Only loads the rows, as eight streams. Returns the bytes loaded, which leave out ragged ends.
+  size_t (*read)(const Panel& rows);
+
   void (*encode[kEncodings])(const float* x, int count, uint8_t* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   void (*swiglu)(const float* gate, const float* up, int count, float* out);

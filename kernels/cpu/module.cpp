@@ -152,6 +152,7 @@ void bind_experts(nb::module_& module) {
       .def(nb::init<std::vector<int>, bool, int, int, int>())
       .def_prop_ro("pool", &Experts::pool)
       .def("add_layer", &Experts::add_layer)
+      .def("read_bandwidth", &Experts::read_bandwidth, WithoutGil())
       .def("run", [](Experts& self, int layer, Array<const float> x, Array<const int32_t> ids,
                      Array<const float> weights, Array<float> out) {
         const size_t tokens = x.ndim() ? x.shape(0) : 0;

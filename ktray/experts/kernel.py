@@ -1,5 +1,6 @@
 """Routed experts on the CPU, by the C++ kernels in kernels/cpu. Imports no torch."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,10 +24,22 @@ class ExpertKernel:
         self._weights[layer] = (*gate, *up, *down)
 
     def run(self, layer: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """[T, hidden], and int32 ids and their weights [T, top_k] -> the weighted sums, [T, hidden]."""
+        """[T, hidden], and int32 ids and their weights [T, top_k] -> the weighted sums, [T, hidden].
+
+        An id of -1 stands for an expert that is computed elsewhere, and adds nothing.
+        """
         out = np.empty(x.shape, np.float32)
         self.native.run(layer, x, ids, weights, out)
         return out
+
+    def read_bandwidth(self, seconds: float) -> float:
+        """Bytes a second that the threads read from the layers' weights with no arithmetic: the limit of `run`."""
+        allowed = os.sched_getaffinity(0)
+        self.native.pool.pin_caller()
+        try:
+            return self.native.read_bandwidth(seconds)
+        finally:
+            os.sched_setaffinity(0, allowed)
 
 
 def _matrix(weight: Weight) -> _native.Matrix:

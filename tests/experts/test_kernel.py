@@ -1,6 +1,7 @@
 """The CPU's routed experts, on every instruction set."""
 
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -113,12 +114,32 @@ def test_the_result_is_overwritten_and_only_experts_that_were_read_are_counted()
     assert not out.any()
 
 
+@pytest.mark.parametrize("share", [0.1, 0.9, 1.0])
+def test_choices_that_are_computed_elsewhere_add_nothing(isa, share):
+    kernel, (x, ids, weights) = kernel_of(random_layer(TYPES[2])), random_tokens(100)
+    elsewhere = np.random.default_rng(0).random(ids.shape) < share
+    expected, out = kernel.run(0, x, ids, weights * ~elsewhere), np.full_like(x, np.nan)
+    read = kernel.native.run(0, x, np.where(elsewhere, -1, ids), weights, out)
+    np.testing.assert_array_equal(out, expected)
+    assert read == len(np.unique(ids[~elsewhere]))
+
+
+def test_measuring_bandwidth_stays_inside_the_weights_and_leaves_the_caller_unpinned(isa):
+    gate, up, down = random_layer(TYPES[2])
+    gate[0], up[0], down[0] = gate[0][256:], up[0][256:], down[0].columns(256, 512)
+    allowed = os.sched_getaffinity(0)
+    assert kernel_of([gate, up, down]).read_bandwidth(0.02) > 0
+    assert os.sched_getaffinity(0) == allowed
+    with pytest.raises(ValueError, match="no experts to read"):
+        kernel_of().read_bandwidth(0.02)
+
+
 def test_bad_calls_are_refused_by_name():
     gate, up, down = layer = random_layer(TYPES[2])
     kernel, (x, ids, weights) = kernel_of(layer), random_tokens(2)
     with pytest.raises(ValueError, match="no experts for layer 7"):
         kernel.run(7, x, ids, weights)
-    for bad in (-1, EXPERTS):
+    for bad in (-2, EXPERTS):
         with pytest.raises(ValueError, match=f"expert {bad} was chosen, but the layer has 5"):
             kernel.run(0, x, np.full_like(ids, bad), weights)
     with pytest.raises(ValueError, match="401 tokens, but the experts have room for 400"):

@@ -2,12 +2,14 @@
 #include "cpu/simd/attend.h"
 #include "cpu/simd/elementwise.h"
 #include "cpu/simd/encode.h"
+#include "cpu/simd/read.h"
 #include "cpu/types/registry.h"
 
 namespace ktray::KTRAY_ISA {
 
 extern constinit const Kernels table = {
     .find_type = find_type,
+    .read = read_streams,
     .encode = {encode_float32, encode_int8<32>, encode_int8<256>},
     .rms_norm = rms_norm,
     .swiglu = swiglu,

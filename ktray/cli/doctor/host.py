@@ -79,7 +79,7 @@ def host_bandwidth(hardware: Hardware) -> float:
 
 
 def check_bandwidth(hardware: Hardware, bandwidth: float) -> Finding:
-    found = f"{bandwidth / 1e9:.1f} GB/s read by the expert kernels"
+    found = f"{bandwidth / 1e9:.1f} GB/s read"
     cores = len(hardware.cpus - hardware.second_threads)
     if bandwidth < _SLOW_MEMORY and min(cores, hardware.cpu_quota or cores) >= _CORES_TO_FILL_A_CHANNEL:
         remedy = (
