@@ -45,6 +45,16 @@ class Settings(BaseModel):
     gpu_expert_layers: str | None = Field(
         None, description="Layers whose routed experts stay on their stage's GPU, such as '3-4,30'."
     )
+    gpu_expert_cache: str | None = Field(
+        None,
+        description="GPU memory for recently used experts: a size for each GPU such as 8GiB, a share of the experts "
+        "such as 25%, or 0 for none. Default: what the plan leaves free.",
+    )
+    expert_streaming: bool = Field(
+        True,
+        description="Let GPUs read experts from host memory where measured rates predict a gain. Off is slower, and "
+        "is for diagnosis.",
+    )
     experts_from_disk: bool = Field(
         False, description="Leave the experts in the mapped file, so that a model larger than RAM runs, slowly."
     )
@@ -61,6 +71,9 @@ class Settings(BaseModel):
         "what fits, and at least the context length.",
     )
     chunk_size: int = Field(512, ge=1, le=65536, description="The most tokens in one step.")
+    max_stall: float = Field(
+        0.5, gt=0, le=3600, description="The seconds for which others' prompts may hold up a running stream."
+    )
     max_batch_size: int = Field(16, ge=1, le=1024, description="The most requests that run at once; others queue.")
     max_tokens: int | None = Field(
         None, ge=1, description="The default and the ceiling of a request's max_tokens. Default: the room left."

@@ -20,8 +20,10 @@ from ktray.exchange.mailbox import Layout, Mailbox
 from ktray.experts.calls import ExpertAnswer, ExpertCall
 from ktray.experts.relay import Relay
 from ktray.experts.shard import ExpertShard
+from ktray.experts.slices import SliceFile
 from ktray.kvcache.pool import PagePool
 from ktray.messages.progress import Note, Progress
+from ktray.messages.rates import Rates
 from ktray.messages.step import StepPlan, StepResult
 from ktray.planner.plan import DeploymentPlan
 
@@ -50,8 +52,12 @@ class ShardActor(MailboxHolder):
     def finish_layer(self, layer: int) -> None:
         self._shard.finish_layer(layer)
 
-    def serve(self) -> None:
+    def measure(self) -> Rates:
+        return self._shard.measure()
+
+    def serve(self) -> SliceFile | None:
         self._shard.serve([*self.accepted.values()])
+        return self._shard.slice_file()
 
     def call(self, call: ExpertCall) -> ExpertAnswer:
         return self._shard.call(call)
@@ -83,8 +89,12 @@ class StageActor(MailboxHolder):
 
         task = f"Loading stage {self._index}"
         self._stage = Stage(self._plan, self._index, self._mailboxes, lambda done: report(Progress(task, done)))
-        for note in self._stage.device.notes:
+
+    def attach_experts(self, slices: list[SliceFile | None], report: Reporter) -> Rates:
+        rates = self._stage.device.exchange.attach(slices)
+        for note in self._stage.device.exchange.notes:
             report(Note(note))
+        return rates
 
     def link_to(self, receiver: Any) -> bool:
         """Whether the link could be made. Without a receiver, the stage is linked to itself."""

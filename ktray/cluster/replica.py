@@ -15,6 +15,7 @@ from ktray.errors import UnavailableError
 from ktray.messages.generation import EngineStats
 from ktray.messages.pages import PageGrant, PageOrder
 from ktray.messages.progress import Note, Progress
+from ktray.messages.rates import slowest, together
 from ktray.messages.step import StepCost, StepPlan, StepResult
 from ktray.scheduler.engine import Engine
 from ktray.settings import Settings
@@ -65,7 +66,11 @@ class Replica:
         await self._call_all(self._shards, "open")
         await self._call_all(self._stages, "connect_shards", self._shards)
         await asyncio.gather(self._call_all(self._stages, "load", self._report), self._load_experts())
-        await self._call_all(self._shards, "serve")
+        measured = [together(await self._call_all(self._shards, "measure"))]
+        slices = await self._call_all(self._shards, "serve")
+        for stage in self._stages:  # one at a time, because each measures the shards
+            measured += await self._call_all([stage], "attach_experts", slices, self._report)
+        self.rates = slowest(measured)
         # One pair at a time, because the sender calls the receiver. The last link leads back to the first stage.
         for sender, receiver in zip(self._stages, self._stages[1:] + self._stages[:1], strict=True):
             self._linked += await self._call_all([sender], "link_to", None if sender is receiver else receiver)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ktray import _native
 from ktray.exchange.mailbox import Layout, Mailbox, Slot
+from ktray.messages.step import StepCost
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,13 @@ def call_layout(server: str, tokens: int, hidden: int, top_k: int, spin: float =
         Slot("out", "float32", (tokens, hidden)),
     )
     return Layout(server, slots, spin)
+
+
+def shard_cost(mailboxes: list[Mailbox]) -> StepCost:
+    """Of all calls so far. Shards work side by side, so the largest counts."""
+    busy = max((mailbox.header.busy_nanoseconds for mailbox in mailboxes), default=0)
+    read = max((mailbox.header.experts_read for mailbox in mailboxes), default=0)
+    return StepCost(expert_seconds=busy / 1e9, experts_read=read)
 
 
 def native_slots(mailbox: Mailbox) -> _native.ExpertSlots:

@@ -1,13 +1,16 @@
 """A stage's side of the expert exchange. The model sees this interface, however the shards are reached."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from torch import Tensor
 
 from ktray.exchange.mailbox import Mailbox
-from ktray.experts.calls import native_client
+from ktray.experts.calls import native_client, shard_cost
+from ktray.experts.slices import SliceFile
+from ktray.messages.rates import Rates
+from ktray.messages.step import StepCost
 from ktray.ops.cpu import CpuOps
 
 Meanwhile = Callable[[], None] | None
@@ -21,8 +24,19 @@ class ExpertClient(Protocol):
 
 
 class ExpertExchange(ExpertClient, Protocol):
-    def step(self, captured: bool) -> AbstractContextManager[None]:
-        """Surrounds a forward pass, which has finished without error once this ends."""
+    notes: list[str]  # for the user
+
+    def attach(self, slices: Sequence[SliceFile | None]) -> Rates:
+        """Call it before the first step, when the shards are serving and no other stage is at work."""
+
+    def step(self, captured: bool, layers: range) -> AbstractContextManager[None]:
+        """Surrounds a forward pass through `layers`, which has finished without error once this ends.
+
+        On the way out it does its own work while the device computes, so do not wait for the device inside.
+        """
+
+    def cost(self) -> StepCost:
+        """Of all steps so far, without their `seconds`."""
 
     def close(self) -> None:
         """Must be called before the mailboxes are released."""
@@ -30,13 +44,6 @@ class ExpertExchange(ExpertClient, Protocol):
 
 class NoExperts:
     """Leaves the routed experts out, for a warm-up that concerns only the stage's own device."""
-
-    @contextmanager
-    def step(self, captured: bool) -> Iterator[None]:
-        yield
-
-    def close(self) -> None:
-        """There is nothing to release."""
 
     def add_to(
         self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile
@@ -48,13 +55,19 @@ class NoExperts:
 class CpuExpertClient:
     def __init__(self, mailboxes: list[Mailbox], ops: CpuOps) -> None:
         self._mailboxes, self._pool = mailboxes, ops.pool
+        self.notes: list[str] = []
         if mailboxes:  # a dense model has none, and makes no call
             self._client = native_client(mailboxes)
 
+    def attach(self, slices: Sequence[SliceFile | None]) -> Rates:
+        return Rates()
+
     @contextmanager
-    def step(self, captured: bool) -> Iterator[None]:
-        """Surrounds a forward pass, which has finished without error once this ends."""
+    def step(self, captured: bool, layers: range) -> Iterator[None]:
         yield
+
+    def cost(self) -> StepCost:
+        return shard_cost(self._mailboxes)
 
     def add_to(
         self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile

@@ -6,7 +6,7 @@ are long, and a waiting kernel would hold a shared GPU, so there the host copies
 
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -15,8 +15,11 @@ from torch import Tensor
 
 from ktray import _native
 from ktray.exchange.mailbox import Mailbox
-from ktray.experts.calls import call_layout, native_client, native_slots
+from ktray.experts.calls import call_layout, native_client, native_slots, shard_cost
 from ktray.experts.client import Meanwhile
+from ktray.experts.slices import SliceFile
+from ktray.messages.rates import Rates
+from ktray.messages.step import StepCost
 from ktray.ops.nvrtc import CudaError, Kernel, check
 
 _SEND = Kernel("mailbox.cu", "ktray::mailbox_send")
@@ -54,16 +57,21 @@ class CudaExpertClient:
         self._pinned: list[Mailbox] = []
         self._finished = torch.cuda.Event(blocking=True)  # leaves the core to others while the GPU works
         self._forwarder: _native.Forwarder | None = None
-        self.refusal: str | None = None
+        self.notes: list[str] = []
         _RECEIVE.load()
         _SEND.load()
         self._targets = self._register() if register else []
         if mailboxes and max_captured_tokens and not self._targets:
             self._targets = [self._start_forwarding(max_captured_tokens)]
 
+    def attach(self, slices: Sequence[SliceFile | None]) -> Rates:
+        return Rates()
+
+    def cost(self) -> StepCost:
+        return shard_cost(self._mailboxes)
+
     @contextmanager
-    def step(self, captured: bool) -> Iterator[None]:
-        """Surrounds a forward pass, which has finished without error once this ends."""
+    def step(self, captured: bool, layers: range) -> Iterator[None]:
         self._captured = captured
         for mailbox in self._mailboxes:
             mailbox.header.set_polling(True)
@@ -129,7 +137,7 @@ class CudaExpertClient:
                 self._pinned.append(mailbox)
             return [_Registered(mailbox, _device_address(mailbox)) for mailbox in self._mailboxes]
         except CudaError as error:
-            self.refusal = f"{error}; activations will be copied through a pinned buffer, which is a little slower"
+            self.notes.append(f"{error}; activations will be copied through a pinned buffer, which is a little slower")
             self._unregister()
             return []
 

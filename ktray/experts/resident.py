@@ -1,14 +1,13 @@
 """Routed experts that stay on a stage's GPU, in their stored types."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ktray.errors import PlanError
-from ktray.experts.client import ExpertExchange, Meanwhile, NoExperts
+from ktray.experts.client import ExpertClient, Meanwhile, NoExperts
 from ktray.experts.slices import Expert
 from ktray.ops.base import Matrix, Ops
 from ktray.ops.cuda_experts import ExpertBank, RoutedTokens, kernels_for
@@ -18,9 +17,9 @@ from ktray.weights.weight import Weight
 
 
 class ResidentExperts:
-    """An `ExpertExchange` that computes the layers it holds, and passes the rest on to `others`."""
+    """An `ExpertClient` that computes the layers it holds, and passes the rest on to `others`."""
 
-    def __init__(self, ops: Ops, others: ExpertExchange) -> None:
+    def __init__(self, ops: Ops, others: ExpertClient) -> None:
         self._ops, self._others = ops, others
         self._layers: dict[int, ExpertBank] = {}
 
@@ -47,9 +46,6 @@ class ResidentExperts:
         alone._layers = self._layers
         return alone
 
-    def step(self, captured: bool) -> AbstractContextManager[None]:
-        return self._others.step(captured)
-
     def add_to(
         self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile
     ) -> None:
@@ -59,10 +55,6 @@ class ResidentExperts:
         if meanwhile:
             meanwhile()
         RoutedTokens(x, ids, weights).add_to(residual, self._layers[layer])
-
-    def close(self) -> None:
-        self._others.close()
-        self._layers.clear()
 
     def _stack(self, weights: Sequence[Weight]) -> Matrix:
         quant, (rows, columns) = weights[0].type, weights[0].shape

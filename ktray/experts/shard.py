@@ -12,7 +12,8 @@ from ktray.errors import PlanError
 from ktray.exchange.mailbox import Layout, Mailbox
 from ktray.experts.calls import ExpertAnswer, ExpertCall, native_slots
 from ktray.experts.kernel import ExpertKernel
-from ktray.experts.slices import Expert, copy_experts, slice_expert
+from ktray.experts.slices import Expert, SliceFile, copy_experts, slice_expert
+from ktray.messages.rates import Rates
 from ktray.weights.pages import drop_pages, read_in
 
 
@@ -69,6 +70,14 @@ class ExpertShard:
 
     def _copies(self, experts: Sequence[Expert]) -> bool:
         return not self._plan.from_disk and (self._plan.count > 1 or not _usable_in_place(experts))
+
+    def measure(self) -> Rates:
+        """Before `serve`, and at the same time as the other shards."""
+        return Rates()
+
+    def slice_file(self) -> SliceFile | None:
+        """None if the experts are read from the model's file."""
+        return None
 
     def serve(self, mailboxes: Sequence[Mailbox]) -> None:
         self._mailboxes = [*mailboxes, self._remote]

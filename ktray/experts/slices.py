@@ -25,6 +25,12 @@ class Expert(NamedTuple):
         return sum(weight.nbytes for weight in self)
 
 
+class SliceFile(NamedTuple):
+    """How another process on the host finds a shard's copies."""
+
+    path: str
+
+
 def slice_expert(expert: Expert, number: int, shard: int, shards: int) -> Expert:
     """Whole blocks, perhaps none. The shards that get a block more rotate with the expert's number."""
     unit = math.lcm(expert.down.type.block_size, COLUMN_MULTIPLE)

@@ -61,8 +61,12 @@ class EngineStats:
     decode_tokens: int
     decode_stage_seconds: float  # in the model's kernels, on all stages, waits for experts included
     decode_expert_seconds: float  # of those, computing on the slowest expert shard
-    decode_expert_layers: int  # MoE layers run
-    decode_experts_read: int  # distinct experts, summed over those layers
+    decode_exchange_seconds: float  # and passing activations to the shards and back
+    decode_expert_layers: int  # MoE layers run whose experts are in host memory
+    # The distinct experts that those layers used, by who served them.
+    decode_experts_read: int  # the shards
+    decode_experts_uploaded: int  # a GPU, reading host memory
+    decode_experts_cached: int  # a GPU, from its cache
     preemptions: int
     running: int
     waiting: int

@@ -1,5 +1,6 @@
 """What passes between the engine and the stages."""
 
+import operator
 import pickle
 from array import array
 from dataclasses import dataclass
@@ -61,14 +62,16 @@ class StepPlan:
 class StepCost:
     seconds: float = 0.0  # from the first kernel to the last, waits for experts included
     expert_seconds: float = 0.0  # on the slowest shard
-    experts_read: int = 0  # distinct experts, summed over layers
+    experts_read: int = 0  # by the shards: distinct experts, summed over layers
+    exchange_seconds: float = 0.0  # in passing activations to the shards and back
+    experts_uploaded: int = 0  # that a GPU read from host memory in the shards' place
+    experts_cached: int = 0  # that it found in its cache
 
     def __add__(self, other: "StepCost") -> "StepCost":
-        return StepCost(
-            self.seconds + other.seconds,
-            self.expert_seconds + other.expert_seconds,
-            self.experts_read + other.experts_read,
-        )
+        return StepCost(*map(operator.add, vars(self).values(), vars(other).values()))
+
+    def __sub__(self, other: "StepCost") -> "StepCost":
+        return StepCost(*map(operator.sub, vars(self).values(), vars(other).values()))
 
 
 @dataclass(frozen=True)

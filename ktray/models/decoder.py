@@ -15,7 +15,7 @@ from ktray.weights.pages import loading
 class Decoder:
     def __init__(self, model: Model, layers: range, ops: Ops, progress: Callable[[float], None]) -> None:
         self._spec = spec = model.spec
-        self._ops, self._layers = ops, layers
+        self._ops, self.layers = ops, layers
         self.is_first, self.is_last = layers.start == 0, layers.stop == spec.layers
         on_gpu = ops.device.type != "cpu"
         if self.is_first:
@@ -38,8 +38,8 @@ class Decoder:
     def forward(self, inputs: Tensor, attention: Attention, experts: ExpertClient) -> Tensor:
         """Tokens [T] on the first stage, else the residual stream [T, hidden], which is changed in place."""
         residual = self._ops.embed(self._embedding, inputs, self._spec.embedding_scale) if self.is_first else inputs
-        for layer, (attend, feed_forward) in zip(self._layers, self._blocks, strict=True):
-            attend(residual, attention, layer - self._layers.start)
+        for layer, (attend, feed_forward) in zip(self.layers, self._blocks, strict=True):
+            attend(residual, attention, layer - self.layers.start)
             feed_forward(residual, experts, layer)
         return residual
 

@@ -83,6 +83,7 @@ def _lay_out_on(
         settings=settings,
         model_path=model.checkpoint.path,
         model=spec,
+        sizes=sizes,
         stages=tuple(StagePlan(range(0), gpu, () if gpu else stage_cpus) for gpu in gpus),
         shards=tuple(shards),
         shares_cores=cores.shared,

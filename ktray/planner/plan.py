@@ -10,6 +10,7 @@ from ktray.experts.shard import ShardPlan
 from ktray.models.model import Model
 from ktray.models.spec import ModelSpec
 from ktray.planner.hardware import Gpu
+from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings
 
 MAX_CAPTURED_SEQUENCES = 64  # larger decode batches are slow enough to hide the cost of launching from Python
@@ -20,6 +21,7 @@ class StagePlan:
     layers: range
     gpu: Gpu | None
     cpus: tuple[int, ...]  # of its thread pool, if it has no GPU
+    cached_experts: int = 0  # of each layer whose experts are in host memory
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class DeploymentPlan:
     settings: Settings
     model_path: Path
     model: ModelSpec
+    sizes: WeightSizes
     stages: tuple[StagePlan, ...]
     shards: tuple[ShardPlan, ...]  # none if the host has no experts to run
     shares_cores: bool  # no core is left for the router, the engine and Ray

@@ -1,6 +1,6 @@
 """Chooses the back ends for a stage's device. The GPU's are imported only when there is one."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -15,7 +15,7 @@ from ktray.ops.base import Ops
 from ktray.ops.cpu import CpuOps
 from ktray.planner.plan import DeploymentPlan
 from ktray.weights.pages import loading
-from ktray.weights.quant import QuantType
+from ktray.weights.quant import F16, F32
 
 _NO_GPU_WAY_OUT = "install ktray[cuda], or use --device cpu"
 
@@ -24,17 +24,18 @@ _NO_GPU_WAY_OUT = "install ktray[cuda], or use --device cpu"
 class Device:
     ops: Ops
     attention: Attention
-    experts: ExpertExchange
-    notes: tuple[str, ...] = ()  # for the user
+    exchange: ExpertExchange  # with the experts in host memory
+    experts: ExpertClient  # all of them
     own_experts: ExpertClient = field(default_factory=NoExperts)  # only those on the device, for warm-up
 
 
-def open_device(plan: DeploymentPlan, stage: int, mailboxes: list[Mailbox], types: Iterable[QuantType]) -> Device:
+def open_device(plan: DeploymentPlan, stage: int, model: Model, mailboxes: list[Mailbox]) -> Device:
     """Builds or loads every kernel, so that a broken installation shows before any weight is read."""
     spec, limits = plan.model.attention, plan.attention_limits(stage)
     if plan.stages[stage].gpu is None:
         cpu = CpuOps(plan.stages[stage].cpus, shares_cores=True)
-        return Device(cpu, CpuAttention(cpu, spec, limits), CpuExpertClient(mailboxes, cpu))
+        client = CpuExpertClient(mailboxes, cpu)
+        return Device(cpu, CpuAttention(cpu, spec, limits), client, client)
 
     if not torch.cuda.is_available():
         cause = "the NVIDIA driver is too old for it" if torch.version.cuda else "it was built without CUDA"
@@ -45,12 +46,13 @@ def open_device(plan: DeploymentPlan, stage: int, mailboxes: list[Mailbox], type
         from ktray.ops.cuda import CudaOps
 
         gpu = CudaOps()
-        gpu.prepare(types)
+        # Routers become F32, and the key half of a fused latent projection may become F16.
+        gpu.prepare({F32, F16, *model.types(plan.stages[stage].layers)})
         attention = FlashInferAttention(gpu, spec, limits)
     except ModuleNotFoundError as error:
         raise PlanError(f"a GPU stage needs the package {error.name}; {_NO_GPU_WAY_OUT}") from None
     experts = CudaExpertClient(mailboxes, plan.captured_sequences, plan.settings.cuda_registration)
-    return Device(gpu, attention, experts, (experts.refusal,) if experts.refusal else ())
+    return Device(gpu, attention, experts, experts)
 
 
 def with_experts(device: Device, model: Model, layers: Sequence[int], progress: Callable[[float], None]) -> Device:

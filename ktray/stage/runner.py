@@ -35,7 +35,7 @@ class Runner:
             size = len(chunks)
             device.attention.prepare(make_batch(chunks), captured=True)
             self._inputs[:size] = 0
-            with device.experts.step(captured=True):
+            with device.exchange.step(captured=True, layers=self._decoder.layers):
                 self._forward(size, device.own_experts)
                 self._replays[size] = device.ops.capture(partial(self._forward, size, device.experts))
 
@@ -43,7 +43,7 @@ class Runner:
         """The residual stream, or on the last stage the logits of `rows`. Valid until the next call."""
         device, tokens = self._device, len(inputs)
         replay = self._replays.get(tokens) if tokens == len(chunks) else None
-        with device.experts.step(captured=replay is not None):
+        with device.exchange.step(captured=replay is not None, layers=self._decoder.layers):
             self._staged.numpy()[:tokens] = inputs
             if self._staged is not self._inputs:
                 self._inputs[:tokens].copy_(self._staged[:tokens], non_blocking=True)

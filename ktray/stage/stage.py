@@ -13,7 +13,6 @@ from ktray.models.decoder import Decoder
 from ktray.planner.plan import DeploymentPlan
 from ktray.stage.device import open_device, with_experts
 from ktray.stage.runner import Runner
-from ktray.weights.quant import F16, F32
 
 
 class Stage:
@@ -24,10 +23,7 @@ class Stage:
     ) -> None:
         """`mailboxes` has one for each expert shard. They need not be served until the first step."""
         model, layers = plan.open_model(), plan.stages[index].layers
-        self._mailboxes = mailboxes
-        # Routers become F32, and the key half of a fused latent projection may become F16.
-        types = {F32, F16, *model.types(layers)}
-        self.device = open_device(plan, index, mailboxes, types)
+        self.device = open_device(plan, index, model, mailboxes)
         held = [layer for layer in plan.gpu_expert_layers if layer in layers]
         share = 0.5 if held else 0  # of the progress
         if held:
@@ -53,10 +49,9 @@ class Stage:
             assert self.link_in
             inputs = self.link_in.receive(plan.step)[: len(plan.chunks)]
 
-        start, before = time.perf_counter(), self._shard_counters()
+        start, before = time.perf_counter(), self.device.exchange.cost()
         outputs = self._compute(plan.chunks, inputs)
-        busy, read = (self._shard_counters() - before).max(axis=0, initial=0).tolist()
-        cost = StepCost(time.perf_counter() - start, busy / 1e9, read)
+        cost = StepCost(time.perf_counter() - start) + self.device.exchange.cost() - before
 
         is_last = self._decoder.is_last
         result = StepResult(tuple(outputs.tolist()) if is_last else (), cost)
@@ -66,7 +61,7 @@ class Stage:
         return result, None if is_last else outputs
 
     def close(self) -> None:
-        self.device.experts.close()
+        self.device.exchange.close()
         if self.link_out:
             self.link_out.close()
 
@@ -89,7 +84,3 @@ class Stage:
         sampling = [chunk.sampling for chunk in chunks if chunk.sampling]
         positions = [chunk.end for chunk in chunks if chunk.sampling]
         return np.array(self.device.ops.sample(output, sampling, positions) if sampling else [], np.int32)
-
-    def _shard_counters(self) -> np.ndarray:
-        counters = [(box.header.busy_nanoseconds, box.header.experts_read) for box in self._mailboxes]
-        return np.array(counters, np.int64).reshape(-1, 2)

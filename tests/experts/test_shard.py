@@ -76,7 +76,7 @@ def test_a_silent_shard_does_not_leave_the_gpu_waiting(register):
     client = CudaExpertClient([mailbox], 1, register)
 
     def step():
-        with client.step(captured=True):
+        with client.step(captured=True, layers=range(1)):
             for layer in range(50):
                 client.add_to(x, layer, x, ids, x[:, :1], None)
 

@@ -64,7 +64,7 @@ def test_a_refused_registration_falls_back_to_copying(model):
     expected = logits_with(model, "cuda", shards=2)
     with Pipeline(model.path, "cuda", shards=2, chunk_size=16, before_stages=make_the_driver_refuse) as pipeline:
         (logits,) = pipeline.logits([tokens], prefill=25)
-        assert "pinned buffer" in pipeline.stages[0].device.notes[0]
+        assert "pinned buffer" in pipeline.stages[0].device.exchange.notes[0]
     driver.cuMemHostUnregister(taken[0].address)
     assert logit_error(logits, expected) < tolerance("cuda", FORM)
 

@@ -50,6 +50,8 @@ class Pipeline:
             before_stages(self.mailboxes)
         with mock.patch.dict(os.environ, KTRAY_HOPPER="0" if device == "cuda-fa2" else "1"):
             self.stages = [Stage(plan, i, boxes, lambda _: None) for i, boxes in enumerate(self.mailboxes)]
+        for stage in self.stages:
+            stage.device.exchange.attach([shard.slice_file() for shard in self.shards])
         for i, stage in enumerate(self.stages if settings.shared_memory else []):
             link = Link([Mailbox(plan.link_layout(i)) for _ in range(plan.steps_in_flight)])
             stage.link_out = self.stages[(i + 1) % len(self.stages)].link_in = link
