@@ -63,8 +63,8 @@ class Ops(Protocol):
         The numbers are in range whatever the logits hold, NaN included.
         """
 
-    def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> list[int]:
-        """One token for each row of [B, vocabulary], by the rule in kernels/sampling.h. Waits for the device.
+    def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
+        """[B, vocabulary] -> int32 [B], a token for each row by the rule in kernels/sampling.h.
 
         A token is in range whatever the logits hold. Not for use inside `capture`.
         """

@@ -97,12 +97,12 @@ class CpuOps:
         )
         return ids, weights
 
-    def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> list[int]:
+    def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
         draws = [
             _native.Draw(rule.temperature, min(rule.top_k, logits.shape[1]), rule.top_p, rule.seed, position)
             for rule, position in zip(sampling, positions, strict=True)
         ]
-        return _native.sample(self.pool, self.view(logits), draws)
+        return torch.tensor(_native.sample(self.pool, self.view(logits), draws), dtype=torch.int32)
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         program = _native.Program()

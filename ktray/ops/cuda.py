@@ -110,7 +110,7 @@ class CudaOps:
         )
         return chosen, weights
 
-    def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> list[int]:
+    def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
         return cuda_sample.sample(logits, sampling, positions)
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -26,7 +26,7 @@ class _Draw(ctypes.Structure):
     )
 
 
-def sample(logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> list[int]:
+def sample(logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
     rows, vocabulary = logits.shape
     tokens = torch.empty(rows, dtype=torch.int32, device=logits.device)
     draws = [
@@ -37,4 +37,4 @@ def sample(logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int
         part = draws[first : first + _ROWS_PER_LAUNCH]
         packed = (_Draw * _ROWS_PER_LAUNCH)(*part)
         SAMPLE(len(part), 1024, tokens[first:], logits[first:], logits.stride(0), vocabulary, packed)
-    return tokens.cpu().tolist()
+    return tokens

@@ -83,4 +83,4 @@ class Stage:
             return output.to("cpu", copy=True).numpy()
         sampling = [chunk.sampling for chunk in chunks if chunk.sampling]
         positions = [chunk.end for chunk in chunks if chunk.sampling]
-        return np.array(self.device.ops.sample(output, sampling, positions) if sampling else [], np.int32)
+        return self.device.ops.sample(output, sampling, positions).cpu().numpy() if sampling else np.empty(0, np.int32)

@@ -99,8 +99,8 @@ def test_a_large_read_only_strided_weight_arrives_whole(ops):
 def test_more_rows_than_one_launch_holds_are_sampled_as_if_alone(ops):
     logits = random_input(70, 100).to(ops.device)
     rules = [Sampling(temperature=1.0, seed=2**64 - 1 - row) for row in range(70)]
-    alone = [ops.sample(logits[row : row + 1], [rules[row]], [row])[0] for row in range(70)]
-    assert ops.sample(logits, rules, range(70)) == alone
+    alone = [ops.sample(logits[row : row + 1], [rules[row]], [row]).item() for row in range(70)]
+    assert ops.sample(logits, rules, range(70)).tolist() == alone
 
 
 def test_graphs_that_share_memory_replay_in_any_order(ops):

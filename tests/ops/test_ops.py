@@ -269,7 +269,7 @@ def kept_scores(logits, rule):
 
 def draw_many(ops, logits, rule, count):
     rows = put(ops, np.tile(logits, (100, 1)))
-    batches = [ops.sample(rows, [rule] * 100, range(first, first + 100)) for first in range(0, count, 100)]
+    batches = [ops.sample(rows, [rule] * 100, range(first, first + 100)).tolist() for first in range(0, count, 100)]
     return np.concatenate(batches)
 
 
@@ -277,7 +277,7 @@ def test_greedy_sampling_takes_the_first_largest_logit(ops):
     logits = normal(3, 49155)
     logits[1, [70, 40000]] = 9
     logits[2, -1] = 9
-    assert ops.sample(put(ops, logits), [Sampling()] * 3, [0] * 3) == logits.argmax(1).tolist()
+    assert ops.sample(put(ops, logits), [Sampling()] * 3, [0] * 3).tolist() == logits.argmax(1).tolist()
 
 
 @pytest.mark.parametrize("vocabulary", [37, 1000, 151936])
@@ -294,7 +294,7 @@ def test_sampling_draws_the_token_that_the_rule_names(ops, vocabulary):
         (kept_scores(row, rule) + noise(rule.seed, position, vocabulary)).argmax()
         for row, rule, position in zip(logits, rules, positions, strict=True)
     ]
-    assert ops.sample(put(ops, logits), rules, positions) == expected
+    assert ops.sample(put(ops, logits), rules, positions).tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -331,7 +331,7 @@ def test_sampling_survives_logits_that_are_not_finite(ops, rule):
     logits[2] = np.inf
     logits[3:, 42] = 1
     logits[4, 50:] = -np.inf
-    tokens = ops.sample(put(ops, logits), [rule] * 5, [0] * 5)
+    tokens = ops.sample(put(ops, logits), [rule] * 5, [0] * 5).tolist()
     assert all(0 <= token < 100 for token in tokens)
     assert tokens[3:] == [42, 42]
 
