@@ -16,6 +16,7 @@ from ktray.cluster.reporter import Reporter
 from ktray.errors import UnavailableError
 from ktray.messages.generation import EngineLimits, Output, Request
 from ktray.messages.progress import Note
+from ktray.planner.work import Work
 from ktray.settings import Settings
 
 _HEALTH_SECONDS = 5
@@ -45,7 +46,8 @@ class EngineDeployment:
 
     async def stats(self) -> dict[str, Any]:
         assert self._replica
-        return asdict(await self._replica.stats()) | asdict(await self.limits())
+        fixed = {"rates": asdict(self._replica.rates), "work": asdict(Work.of(self._plan))}
+        return asdict(await self._replica.stats()) | asdict(await self.limits()) | fixed
 
     async def check_health(self) -> None:
         """Serve calls this too, and replaces a replica that keeps failing it."""

@@ -1,5 +1,6 @@
 """How large a model's weights are once loaded, from its headers."""
 
+import math
 from dataclasses import dataclass
 
 from ktray.models.model import Model
@@ -13,18 +14,21 @@ class WeightSizes:
     tied: bool  # the head is the embedding
     layers: tuple[int, ...]  # without routed experts
     experts: tuple[int, ...]  # the routed experts of each layer
+    layer_weights: int  # how many numbers all `layers` hold
 
     @classmethod
     def of(cls, model: Model) -> "WeightSizes":
         """Looks at every tensor, so a missing or misshapen one is found before any is read."""
         spec, routed = model.spec, set(model.spec.moe_layers())
         layers = range(spec.layers)
+        weights = [model.layer(i) for i in layers]
         return cls(
             embedding=model.embedding().nbytes,
             head=sum(weight.nbytes for weight in model.head().values()),
             tied=spec.tied_embeddings,
-            layers=tuple(sum(_loaded_bytes(model, *item) for item in model.layer(i).items()) for i in layers),
+            layers=tuple(sum(_loaded_bytes(model, *item) for item in layer.items()) for layer in weights),
             experts=tuple(sum(expert.size for expert in model.experts(i)) if i in routed else 0 for i in layers),
+            layer_weights=sum(math.prod(weight.shape) for layer in weights for weight in layer.values()),
         )
 
     def ends(self, layers: range) -> int:

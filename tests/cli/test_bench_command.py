@@ -3,7 +3,9 @@
 import asyncio
 import json
 import random
+import re
 from contextlib import nullcontext
+from dataclasses import asdict
 
 import pytest
 import typer
@@ -14,7 +16,9 @@ from ktray.cli.bench import command
 from ktray.cli.spawn import free_port
 from ktray.errors import KtrayError, UnavailableError
 from ktray.messages.generation import Output
+from ktray.messages.rates import Rates
 from tests.api.server import CONTEXT, VOCAB, serve
+from tests.cli.test_bench_limits import STREAMING, WORK
 
 STEP = 0.01
 BRIEF = ("--prefill", "32", "--concurrency", "1,2", "--tokens", "24", "--repeats", "1")
@@ -25,6 +29,7 @@ class PacedEngine:
 
     def __init__(self):
         self.requests, self._steps, self._places = [], 0, asyncio.Semaphore(2)
+        self.rates = STREAMING
 
     async def generate(self, request):
         self.requests.append(request)
@@ -40,8 +45,11 @@ class PacedEngine:
             "decode_tokens": self._steps,
             "decode_stage_seconds": self._steps * 0.003,
             "decode_expert_seconds": self._steps * 0.002,
+            "decode_exchange_seconds": self._steps * 0.00025,
             "decode_expert_layers": self._steps,
-            "decode_experts_read": self._steps * 8,
+            "decode_experts_read": self._steps * 5,
+            "decode_experts_uploaded": self._steps,
+            "decode_experts_cached": self._steps * 2,
             "preemptions": 0,
             "device": "RTX 3090",
             "gpu_bytes": 3 * 2**30,
@@ -49,6 +57,8 @@ class PacedEngine:
             "experts_per_token": 8,
             "vocab_size": VOCAB,
             "context_length": CONTEXT,
+            "rates": asdict(self.rates),
+            "work": asdict(WORK),
         }
 
 
@@ -57,7 +67,7 @@ def server(tmp_path):
     with serve(load_codec(tmp_path)) as server:
         paced = PacedEngine()
         server.engine.generate, server.engine.stats = paced.generate, paced.stats
-        server.requests, server.url = paced.requests, str(server.client.base_url)
+        server.paced, server.url = paced, str(server.client.base_url)
         yield server
 
 
@@ -77,7 +87,8 @@ def test_json_has_a_row_per_length_and_concurrency(server):
     assert report["prefill"][0]["first_token_ms"] >= 1000 * STEP
     assert [row["concurrency"] for row in report["decode"]] == [1, 2]
     for row in report["decode"]:
-        assert (row["expert_ms"], row["stage_ms"], row["experts_read"]) == pytest.approx((2, 1, 8))
+        assert (row["expert_ms"], row["stage_ms"], row["experts_used"]) == pytest.approx((2, 0.75, 8))
+        assert row["limit"] == {"tokens_per_second": pytest.approx(1000 / 5.8), "bound_by": "PCIe + host memory"}
 
 
 def test_tables_fit_a_narrow_terminal(server, monkeypatch):
@@ -86,14 +97,22 @@ def test_tables_fit_a_narrow_terminal(server, monkeypatch):
     text = bench(server.url, *BRIEF)
 
     assert "org/tiny on RTX 3090, using 3.0 GiB of GPU memory" in text
-    assert text.count("8.0 (8.0)") == 2
+    assert len(re.findall(r"8\.0 \(8\.0\) +25% +12%", text)) == 2
+    assert len(re.findall(r"172\.4 +\d+% +PCIe \+ host memory", text)) == 2
+    assert re.search(r"CPU and PCIe at once +12\.5", text)
     assert "…" not in text
+
+
+def test_a_server_that_measured_nothing_still_gets_its_figures(server):
+    server.paced.rates = Rates()
+
+    assert bench(server.url, *BRIEF).count("not measured") == 3
 
 
 def test_every_request_has_its_own_prompt_and_seed(server):
     bench(server.url, *BRIEF)
 
-    requests = server.requests
+    requests = server.paced.requests
     assert len({r.prompt for r in requests}) == len({r.sampling.seed for r in requests}) == len(requests) == 8
     assert {r.sampling.temperature for r in requests} == {1}
 
@@ -124,6 +143,7 @@ def test_a_model_is_served_with_the_options_that_bench_does_not_know(server, mon
         (("--prefill", "8,x"), "positive whole numbers"),
         (("--stages", "2"), "does not know --stages 2"),
         (("--layers", "2"), "need --synthetic"),
+        (("--expert-type", "Q2_K"), "need --synthetic"),
         (("--synthetic", "qwen3-30b"), "must be a new .gguf path"),
     ],
 )

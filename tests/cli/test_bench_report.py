@@ -1,9 +1,13 @@
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 
 from ktray.cli.bench.client import Chunk
-from ktray.cli.bench.report import decode_row, median_row, prefill_row, uniform_experts
+from ktray.cli.bench.limits import uniform_experts
+from ktray.cli.bench.report import decode_row, median_row, prefill_row
 from ktray.errors import KtrayError
+from tests.cli.test_bench_limits import GPU, WORK
 
 
 def stream(start, steps, step_seconds=0.02, per_chunk=1):
@@ -13,27 +17,41 @@ def stream(start, steps, step_seconds=0.02, per_chunk=1):
 
 
 def counters(steps, batch, preemptions=0):
-    """Of an engine with 4 MoE layers, whose step takes 12 ms of experts and 5 ms of the rest."""
+    """Of an engine with 10 MoE layers, whose step takes 12 ms of experts, 1 ms of exchanges and 4 ms of the rest."""
     return {
         "decode_steps": steps,
         "decode_tokens": steps * batch,
         "decode_stage_seconds": steps * 0.017,
         "decode_expert_seconds": steps * 0.012,
-        "decode_expert_layers": steps * 4,
-        "decode_experts_read": steps * 4 * 15,
+        "decode_exchange_seconds": steps * 0.001,
+        "decode_expert_layers": steps * 10,
+        "decode_experts_read": steps * 10 * 6,
+        "decode_experts_uploaded": steps * 10 * 3,
+        "decode_experts_cached": steps * 10 * 6,
         "preemptions": preemptions,
         "experts": 128,
         "experts_per_token": 8,
+        "rates": asdict(GPU),
+        "work": asdict(WORK),
     }
 
 
-def test_a_step_is_split_into_experts_stage_and_the_rest():
+def test_a_step_is_split_into_experts_stage_exchange_and_engine():
     row = decode_row([stream(0, 40), stream(0.1, 40)], counters(100, 2), counters(135, 2))
 
     assert (row.concurrency, row.tokens_per_second) == pytest.approx((2, 100))
-    assert (row.step_ms, row.expert_ms, row.stage_ms, row.other_ms) == pytest.approx((20, 12, 5, 3))
-    assert (row.experts_read, row.experts_if_uniform) == pytest.approx((15, 15.5))
+    assert (row.step_ms, row.expert_ms, row.stage_ms, row.exchange_ms, row.engine_ms) == pytest.approx(
+        (20, 12, 4, 1, 3)
+    )
     assert row.distinct_tokens == 0.5
+
+
+def test_experts_are_counted_whoever_served_them_and_only_misses_limit_the_speed():
+    row = decode_row([stream(0, 40), stream(0.1, 40)], counters(100, 2), counters(135, 2))
+
+    assert (row.experts_used, row.experts_if_uniform) == pytest.approx((15, 15.5))
+    assert (row.hit_rate, row.uploaded_share) == pytest.approx((0.4, 0.2))
+    assert row.limit.tokens_per_second == pytest.approx(2 / (0.001 + 0.009))
 
 
 def test_a_split_batch_is_reported_per_engine_step():
@@ -78,6 +96,6 @@ def test_the_uniform_expectation_matches_a_simulation(experts):
 
 @pytest.mark.parametrize(("seconds", "median"), [([9, 1, 2], 2), ([1, 2], 2), ([4], 4)])
 def test_the_median_is_one_of_the_runs(seconds, median):
-    row = median_row([prefill_row(512, each) for each in seconds])
+    row = median_row([prefill_row(512, each, counters(0, 0)) for each in seconds])
 
     assert (row.tokens_per_second, row.first_token_ms) == (512 / median, 1000 * median)

@@ -9,13 +9,16 @@ import gguf
 import numpy as np
 import pytest
 
-from ktray.cli.bench.blocks import random_blocks
-from ktray.cli.bench.report import uniform_experts
+from ktray.cli.bench import synthetic
+from ktray.cli.bench.blocks import BLOCK_TYPES, random_blocks
+from ktray.cli.bench.limits import uniform_experts
 from ktray.cli.bench.shapes import SHAPES
 from ktray.cli.bench.synthetic import write_synthetic
 from ktray.errors import KtrayError
-from ktray.weights.quant import F32, Q4_K, Q6_K, Q8_0
+from ktray.weights.quant import F32
 from tests.support.llama import llama_logits
+from tests.support.pipeline import Pipeline
+from tests.support.sparse import qwen3_moe
 
 
 @pytest.fixture
@@ -46,7 +49,7 @@ def floats(tensor, rows=slice(None)):
     return gguf.dequantize(tensor.data[rows], tensor.tensor_type)
 
 
-@pytest.mark.parametrize("type", [F32, Q8_0, Q4_K, Q6_K], ids=lambda type: type.name)
+@pytest.mark.parametrize("type", [F32, *BLOCK_TYPES.values()], ids=lambda type: type.name)
 @pytest.mark.parametrize("deviation", [0.01, 64])
 def test_random_blocks_have_mean_zero_and_the_deviation_asked_for(type, deviation):
     blocks = random_blocks(type, 2**21 // type.block_size, deviation, np.random.default_rng(0))
@@ -79,6 +82,13 @@ def test_types_are_those_of_q4_k_m(path, narrow):
     six_bits = {"output"} | {f"blk.{i}.{name}" for i in favoured for name in ("attn_v", "ffn_down_exps")}
     exact = {name for name in types if name.endswith(("norm", "ffn_gate_inp"))}
     assert types == dict.fromkeys(types, "Q4_K") | dict.fromkeys(six_bits, "Q6_K") | dict.fromkeys(exact, "F32")
+
+
+def test_only_routed_experts_take_the_type_asked_for(path, narrow):
+    write_synthetic(path, narrow, 2, "iq1_s")
+
+    for name, tensor in read(path).items():
+        assert (tensor.tensor_type.name == "IQ1_S") == ("_exps" in name)
 
 
 def test_every_tensor_lands_where_the_header_says(path, narrow):
@@ -140,6 +150,24 @@ def test_a_missing_folder_is_named(path):
 def test_an_unknown_shape_lists_the_known_ones(path):
     with pytest.raises(KtrayError, match="qwen3-30b or deepseek-v3"):
         write_synthetic(path, "qwen")
+
+
+def test_an_unknown_type_lists_the_known_ones(path):
+    with pytest.raises(KtrayError, match="'Q1'; choose IQ1_S, Q2_K"):
+        write_synthetic(path, "qwen3-30b", 1, "Q1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expert_type", ["IQ1_S", "Q2_K"])
+def test_llama_cpp_and_ktray_agree_about_low_bit_experts(path, monkeypatch, expert_type):
+    monkeypatch.setitem(SHAPES, "thin", lambda layers: replace(qwen3_moe(layers, 256, 2, 1, 16, 256), vocab_size=512))
+    monkeypatch.setattr(synthetic, "_EMBEDDING_DEVIATION", 0.001)  # so that the experts matter
+    write_synthetic(path, "thin", 1, expert_type)
+
+    with Pipeline(path) as pipeline:
+        (ours,) = pipeline.logits([[1, 2, 3, 4]])
+
+    assert (ours - llama_logits(path, [1, 2, 3, 4])).std() < 0.05 * ours.std()
 
 
 @pytest.mark.slow

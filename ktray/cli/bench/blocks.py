@@ -2,9 +2,10 @@
 
 import math
 
+import gguf
 import numpy as np
 
-from ktray.weights.quant import F32, Q4_K, Q6_K, Q8_0, QuantType
+from ktray.weights.quant import F32, IQ1_S, Q2_K, Q4_K, Q6_K, Q8_0, QuantType
 
 
 def random_blocks(type: QuantType, count: int, deviation: float, rng: np.random.Generator) -> np.ndarray:
@@ -14,6 +15,20 @@ def random_blocks(type: QuantType, count: int, deviation: float, rng: np.random.
     blocks = rng.integers(256, size=(count, type.block_bytes), dtype=np.uint8)
     _SET_SCALES[type](blocks, deviation)
     return blocks
+
+
+def _scale_iq1_s(blocks: np.ndarray, deviation: float) -> None:
+    # Any bits are valid codes, scales and shifts. Their deviation depends on the codebook, so it is measured.
+    blocks[:, :2] = _halves(1)
+    step = deviation / gguf.dequantize(blocks[:4096], gguf.GGMLQuantizationType.IQ1_S).std()
+    blocks[:, :2] = _halves(step)
+    blocks[::2, :2] = _halves(-step)  # the codebook's mean is not quite zero
+
+
+def _scale_q2_k(blocks: np.ndarray, deviation: float) -> None:
+    step = _step(deviation, levels=4)
+    blocks[:, :16] = 0x11  # sixteen scales and minimums of 1
+    blocks[:, 80:] = _halves(step, 1.5 * step)
 
 
 def _scale_q4_k(blocks: np.ndarray, deviation: float) -> None:
@@ -42,4 +57,5 @@ def _halves(*values: float) -> np.ndarray:
     return np.array(values, np.float16).view(np.uint8)
 
 
-_SET_SCALES = {Q4_K: _scale_q4_k, Q6_K: _scale_q6_k, Q8_0: _scale_q8_0}
+_SET_SCALES = {IQ1_S: _scale_iq1_s, Q2_K: _scale_q2_k, Q4_K: _scale_q4_k, Q6_K: _scale_q6_k, Q8_0: _scale_q8_0}
+BLOCK_TYPES = {type.name: type for type in _SET_SCALES}

@@ -14,7 +14,7 @@ import aiohttp
 
 from ktray.errors import KtrayError
 
-Stats = dict[str, Any]  # `EngineStats`, with `vocab_size` and `context_length`
+Stats = dict[str, Any]  # `EngineStats`, with `vocab_size`, `context_length`, `rates` and `work`
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Client:
         self._url, self._session = url, session
 
     async def stats(self) -> Stats:
-        return await self._get("/stats", "decode_steps")
+        return await self._get("/stats", "work")
 
     async def model_name(self) -> str:
         return (await self._get("/v1/models", "data"))["data"][0]["id"]
@@ -64,7 +64,7 @@ class Client:
             match _parse(await response.read()):
                 case dict(answer) if expected_key in answer:
                     return answer
-        raise KtrayError(f"{self._url}{path} does not answer as a ktray server does")
+        raise KtrayError(f"{self._url}{path} does not answer as this version of ktray does")
 
     @asynccontextmanager
     async def _request(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:

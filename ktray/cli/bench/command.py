@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from ktray.cli.bench.blocks import BLOCK_TYPES
 from ktray.cli.bench.measure import Workload, measure
 from ktray.cli.bench.shapes import SHAPES
 from ktray.cli.bench.synthetic import write_synthetic
@@ -32,21 +33,25 @@ def bench(
         typer.Option(help=f"First write the target as a random GGUF of this shape: {', '.join(SHAPES)}."),
     ] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Layers of the synthetic model.")] = None,
+    expert_type: Annotated[
+        str | None,
+        typer.Option(help=f"The type of its routed experts: {', '.join(BLOCK_TYPES)}. Default: as in Q4_K_M."),
+    ] = None,
     write_only: Annotated[bool, typer.Option("--write-only", help="Stop once the file is written.")] = False,
 ) -> None:
-    """Measure prefill and decode speed over HTTP. After a model, other options go to `ktray serve`."""
+    """Measure speed over HTTP, beside what the machine allows. After a model, other options go to `ktray serve`."""
     workload = Workload(_counts("--prefill", prefill), _counts("--concurrency", concurrency), tokens, repeats)
     is_url = target.startswith(("http://", "https://"))
     if target.startswith("-"):
         raise KtrayError(f"put the URL or the model before {target}")
     if ctx.args and (is_url or write_only):
         raise KtrayError(f"bench does not know {' '.join(ctx.args)}, and starts no server that could take it")
-    if synthetic is None and (layers or write_only):
-        raise KtrayError("--layers and --write-only need --synthetic")
+    if synthetic is None and (layers or expert_type or write_only):
+        raise KtrayError("--layers, --expert-type and --write-only need --synthetic")
     if synthetic is not None:
         if is_url or not target.endswith(".gguf"):
             raise KtrayError(f"--synthetic writes a file, so the target must be a new .gguf path, not {target}")
-        _write(Path(target), synthetic, layers)
+        _write(Path(target), synthetic, layers, expert_type)
     if write_only:
         return
 
@@ -65,12 +70,12 @@ def _counts(option: str, text: str) -> list[int]:
     return [int(part) for part in parts]
 
 
-def _write(path: Path, shape: str, layers: int | None) -> None:
+def _write(path: Path, shape: str, layers: int | None, expert_type: str | None) -> None:
     # By default SIGTERM skips all cleaning up, which would strand gigabytes.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with Console(stderr=True).status("Writing random weights"):
-            write_synthetic(path, shape, layers)
+            write_synthetic(path, shape, layers, expert_type)
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(f"Wrote {path}, {format_bytes(path.stat().st_size)}", file=sys.stderr)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ktray.cli.bench.client import Chunk, Client, Stats, connect
+from ktray.cli.bench.limits import Limits
 from ktray.cli.bench.report import DecodeRow, PrefillRow, Report, decode_row, median_row, prefill_row
 from ktray.errors import KtrayError
 
@@ -31,7 +32,7 @@ async def _measure(url: str, workload: Workload) -> Report:
     async with connect(url) as client:
         stats = await client.stats()
         _check_lengths(workload, stats["context_length"])
-        runner = _Runner(client, stats["vocab_size"])
+        runner = _Runner(client, stats)
         repeats = range(workload.repeats)
 
         prefill = []
@@ -44,7 +45,8 @@ async def _measure(url: str, workload: Workload) -> Report:
             decode.append(median_row([await runner.decode(count, workload.tokens) for _ in repeats]))
 
         stats = await client.stats()
-        return Report(await client.model_name(), stats["device"], stats["gpu_bytes"], prefill, decode)
+        name, limits = await client.model_name(), Limits.of(stats)
+        return Report(name, stats["device"], stats["gpu_bytes"], limits.rates, limits.work, prefill, decode)
 
 
 def _check_lengths(workload: Workload, context: int) -> None:
@@ -60,8 +62,8 @@ def _check_lengths(workload: Workload, context: int) -> None:
 
 
 class _Runner:
-    def __init__(self, client: Client, vocab_size: int) -> None:
-        self._client, self._vocabulary = client, range(vocab_size)
+    def __init__(self, client: Client, stats: Stats) -> None:
+        self._client, self._stats = client, stats
 
     async def stream(self, prompt_length: int, tokens: int) -> list[Chunk]:
         return [chunk async for chunk in self._client.generate(self._prompt(prompt_length), tokens)]
@@ -69,7 +71,7 @@ class _Runner:
     async def prefill(self, length: int) -> PrefillRow:
         start = time.perf_counter()
         (chunk,) = await self.stream(length, 1)
-        return prefill_row(length, chunk.time - start)
+        return prefill_row(length, chunk.time - start, self._stats)
 
     async def decode(self, count: int, tokens: int) -> DecodeRow:
         streams: list[list[Chunk]] = [[] for _ in range(count)]
@@ -91,7 +93,7 @@ class _Runner:
 
     def _prompt(self, length: int) -> list[int]:
         """Unseeded, so that no run finds an earlier one's prompt in a prefix cache."""
-        return random.choices(self._vocabulary, k=length)
+        return random.choices(range(self._stats["vocab_size"]), k=length)
 
 
 async def _together(*jobs: Coroutine[Any, Any, Any]) -> list[Any]:

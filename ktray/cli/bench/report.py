@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ktray.cli.bench.client import Chunk, Stats
+from ktray.cli.bench.limits import Limit, Limits, uniform_experts
 from ktray.errors import KtrayError
+from ktray.messages.rates import Rates
+from ktray.planner.work import Work
 
 
 @dataclass(frozen=True)
 class PrefillRow:
     tokens: int
     tokens_per_second: float
+    limit: Limit | None
     first_token_ms: float
 
 
@@ -19,13 +23,17 @@ class PrefillRow:
 class DecodeRow:
     concurrency: int
     tokens_per_second: float  # of all streams together
+    limit: Limit | None  # for the experts that were used, and the hit rate
     step_tokens: float  # below the concurrency if the engine splits its batch
-    step_ms: float  # the sum of the next three
-    expert_ms: float
+    step_ms: float  # the sum of the next four
+    expert_ms: float  # on the slowest shard
+    exchange_ms: float
     stage_ms: float  # on the GPU, or in a CPU stage, without the experts
-    other_ms: float  # negative if stages overlap
-    experts_read: float  # distinct experts per layer and step
+    engine_ms: float  # with Ray calls and HTTP; negative if stages overlap
+    experts_used: float  # distinct ones per step and layer in host memory
     experts_if_uniform: float
+    hit_rate: float  # the share of those used that was in a GPU's cache
+    uploaded_share: float  # and the share that a GPU read from host memory
     distinct_tokens: float  # as a share of those generated
 
 
@@ -34,6 +42,8 @@ class Report:
     model: str
     device: str
     gpu_bytes: int
+    rates: Rates
+    work: Work
     prefill: list[PrefillRow]
     decode: list[DecodeRow]
 
@@ -41,8 +51,8 @@ class Report:
 Row = TypeVar("Row", PrefillRow, DecodeRow)
 
 
-def prefill_row(tokens: int, seconds: float) -> PrefillRow:
-    return PrefillRow(tokens, tokens / seconds, 1000 * seconds)
+def prefill_row(tokens: int, seconds: float, stats: Stats) -> PrefillRow:
+    return PrefillRow(tokens, tokens / seconds, Limits.of(stats).prefill(tokens), 1000 * seconds)
 
 
 def decode_row(streams: Sequence[Sequence[Chunk]], before: Stats, after: Stats) -> DecodeRow:
@@ -66,24 +76,27 @@ def decode_row(streams: Sequence[Sequence[Chunk]], before: Stats, after: Stats) 
     step_ms = 1000 * step_tokens / rate
     busy_ms = 1000 * grown("decode_stage_seconds") / steps
     expert_ms = 1000 * grown("decode_expert_seconds") / steps
+    exchange_ms = 1000 * grown("decode_exchange_seconds") / steps
+    cached, uploaded = grown("decode_experts_cached"), grown("decode_experts_uploaded")
+    used = grown("decode_experts_read") + cached + uploaded
+    experts_used, hit_rate = used / max(grown("decode_expert_layers"), 1), cached / max(used, 1)
     generated = [token for stream in streams for chunk in stream for token in chunk.tokens]
     return DecodeRow(
         concurrency=len(streams),
         tokens_per_second=rate,
+        limit=Limits.of(after).decode(step_tokens, experts_used, hit_rate, batches=len(streams) / step_tokens),
         step_tokens=step_tokens,
         step_ms=step_ms,
         expert_ms=expert_ms,
-        stage_ms=busy_ms - expert_ms,
-        other_ms=step_ms - busy_ms,
-        experts_read=grown("decode_experts_read") / max(grown("decode_expert_layers"), 1),
+        exchange_ms=exchange_ms,
+        stage_ms=busy_ms - expert_ms - exchange_ms,
+        engine_ms=step_ms - busy_ms,
+        experts_used=experts_used,
         experts_if_uniform=uniform_experts(after["experts"], after["experts_per_token"], step_tokens),
+        hit_rate=hit_rate,
+        uploaded_share=uploaded / max(used, 1),
         distinct_tokens=len(set(generated)) / len(generated),
     )
-
-
-def uniform_experts(experts: int, per_token: int, tokens: float) -> float:
-    """How many distinct experts the tokens choose on average, if each chooses at random."""
-    return experts * (1 - (1 - per_token / experts) ** tokens) if experts else 0
 
 
 def median_row(rows: Sequence[Row]) -> Row:

@@ -8,7 +8,7 @@ import mmap
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +16,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ktray.cli.bench.blocks import random_blocks
+from ktray.cli.bench.blocks import BLOCK_TYPES, random_blocks
 from ktray.cli.bench.shapes import SHAPES, Dimensions, Shape
 from ktray.errors import KtrayError, format_bytes
 from ktray.weights.quant import F32, Q4_K, Q6_K, Q8_0, QuantType
+from ktray.weights.weight import Weight
 
 # Routing must follow the token, or all sequences would read the same experts, out of the processor's cache.
 # With these deviations a layer adds at most 0.7 to the residual's, so after 61 layers the embedding is
@@ -40,29 +41,43 @@ class _Tensor:
     name: str
     dimensions: Dimensions
     type: QuantType
+    data: np.ndarray | None = None  # its bytes, unless they are random
 
     @property
     def size(self) -> int:
         return self.type.row_bytes(math.prod(self.dimensions))
 
 
-def write_synthetic(path: Path, shape: str, layers: int | None = None) -> None:
-    """The same arguments give the same file. It appears whole or not at all, and replaces nothing."""
+def write_synthetic(path: Path, shape: str, layers: int | None = None, expert_type: str | None = None) -> None:
+    """The same arguments give the same file."""
     if shape not in SHAPES:
         raise KtrayError(f"there is no synthetic shape {shape!r}; choose {' or '.join(SHAPES)}")
     if layers is not None and layers < 1:
         raise KtrayError(f"a model needs at least 1 layer, not {layers}")
-    model = SHAPES[shape](layers)
-    tensors = [
-        _Tensor(name, dimensions, _q4_k_m_type(name, dimensions, len(model.layers)))
-        for name, dimensions in model.tensors().items()
-    ]
+    if expert_type is not None and expert_type.upper() not in BLOCK_TYPES:
+        raise KtrayError(f"there are no synthetic experts of type {expert_type!r}; choose {', '.join(BLOCK_TYPES)}")
+    experts = BLOCK_TYPES[expert_type.upper()] if expert_type else None
+    write_model(path, f"Synthetic {shape}", SHAPES[shape](layers), experts, {})
+
+
+def write_model(path: Path, title: str, model: Shape, experts: QuantType | None, given: Mapping[str, Weight]) -> None:
+    """Tensors that are not `given` are random. The file appears whole or not at all, and replaces nothing."""
+
+    def tensor(name: str, dimensions: Dimensions) -> _Tensor:
+        if name in given:
+            assert given[name].shape == dimensions
+            return _Tensor(name, dimensions, given[name].type, given[name].data.reshape(-1))
+        if experts and "_exps." in name:
+            return _Tensor(name, dimensions, experts)
+        return _Tensor(name, dimensions, _q4_k_m_type(name, dimensions, len(model.layers)))
+
+    tensors = [tensor(*item) for item in model.tensors().items()]
     try:
         _refuse_to_replace(path)
         _check_space(path, sum(tensor.size for tensor in tensors))
         partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
         try:
-            _write_header(partial, f"Synthetic {shape}", model, tensors)
+            _write_header(partial, title, model, tensors)
             _append_weights(partial, tensors)
             _refuse_to_replace(path)
             partial.rename(path)
@@ -121,15 +136,17 @@ def _write_header(path: Path, title: str, model: Shape, tensors: list[_Tensor]) 
 
 
 def _append_weights(path: Path, tensors: list[_Tensor]) -> None:
+    """Through one mapping. Threads would take turns at `write`, which locks the file, and at `mmap`."""
     with path.open("r+b") as file:
         pieces = list(_pieces(tensors, start=file.seek(0, os.SEEK_END)))
         file.truncate(max(offset + len(data) for offset, data in pieces))
-        threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
-        try:
-            for _ in threads.map(lambda piece: _write_at(file.fileno(), *piece), pieces):
-                pass
-        finally:
-            threads.shutdown(cancel_futures=True)
+        memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
+    try:
+        for _ in threads.map(lambda piece: _write_at(memory, *piece), pieces):
+            pass
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _pieces(tensors: list[_Tensor], start: int) -> Iterator[tuple[int, np.ndarray]]:
@@ -142,7 +159,9 @@ def _pieces(tensors: list[_Tensor], start: int) -> Iterator[tuple[int, np.ndarra
 
     for tensor in tensors:
         start += -start % gguf.GGUF_DEFAULT_ALIGNMENT
-        if len(tensor.dimensions) == 1:
+        if tensor.data is not None:
+            yield start, tensor.data
+        elif len(tensor.dimensions) == 1:
             yield start, np.full(tensor.dimensions, "norm" in tensor.name, np.float32).view(np.uint8)
         else:
             is_embedding = tensor.name == "token_embd.weight"
@@ -155,17 +174,16 @@ def _pieces(tensors: list[_Tensor], start: int) -> Iterator[tuple[int, np.ndarra
         start += tensor.size
 
 
-def _write_at(descriptor: int, offset: int, data: np.ndarray) -> None:
-    """Through a mapping, because `write` and `fallocate` lock the file and the threads would take turns."""
-    lead = offset % mmap.ALLOCATIONGRANULARITY
-    with mmap.mmap(descriptor, lead + len(data), offset=offset - lead) as mapping:
-        _claim_pages(mapping)
-        np.frombuffer(mapping, np.uint8)[lead:] = data
-
-
-def _claim_pages(mapping: mmap.mmap) -> None:
-    """Makes a full disk an error instead of SIGBUS, from Linux 5.14 on. `mmap.madvise` would hold the GIL."""
-    address = ctypes.c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data)
-    failed = _libc.madvise(address, ctypes.c_size_t(len(mapping)), _MADV_POPULATE_WRITE)
-    if failed and ctypes.get_errno() == errno.EFAULT:
+def _write_at(memory: np.ndarray, offset: int, data: np.ndarray) -> None:
+    pages = memory[offset - offset % mmap.PAGESIZE : offset + len(data)]
+    # One call instead of a fault for each page. From Linux 5.14 on, it also makes a full disk an error, not SIGBUS.
+    if _advise(pages, _MADV_POPULATE_WRITE) == errno.EFAULT:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    memory[offset : offset + len(data)] = data
+    _advise(pages, mmap.MADV_DONTNEED)  # or one thread would unmap them all at the end
+
+
+def _advise(pages: np.ndarray, advice: int) -> int:
+    """Returns the error number, or 0. `mmap.madvise` would hold the GIL."""
+    failed = _libc.madvise(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages)), advice)
+    return ctypes.get_errno() if failed else 0
