@@ -25,8 +25,8 @@ class Shape:
         return tensors
 
 
-def qwen3_30b(layers: int | None) -> Shape:
-    hidden, heads, kv_heads, head, experts, width = 2048, 32, 4, 128, 128, 768
+def qwen3_30b(layers: int | None, hidden: int = 2048, experts: int = 128, width: int = 768) -> Shape:
+    heads, kv_heads, head = 32, 4, 128
     layer = {
         "attn_norm.weight": (hidden,),
         "attn_q.weight": (heads * head, hidden),
