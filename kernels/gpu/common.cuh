@@ -14,10 +14,10 @@ using i64 = long long;
 constexpr int kWarp = 32;
 constexpr u32 kAllLanes = 0xffffffffu;
 
-// For memory that the kernel does not write. The address must be aligned to the type.
-template <class T>
-__device__ inline T read(const void* address) {
-  return __ldg(static_cast<const T*>(address));
+// For a kernel that has nothing to do before its inputs are ready. See `await_previous`.
+__device__ inline void take_turn() {
+  admit_next();
+  await_previous();
 }
 
 // The results are finite whatever the arguments, NaN included.
@@ -27,6 +27,10 @@ __device__ inline u32 saturate_to_halves(float first, float second) {
 }
 
 __device__ inline u16 saturate_to_half(float value) { return (u16)saturate_to_halves(value, 0.f); }
+
+__device__ inline float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+
+__device__ inline float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000u); }
 
@@ -70,6 +74,20 @@ __device__ inline T block_reduce(T value, Op op) {
   if (lane == 0) partial[threadIdx.x / kWarp] = value;
   __syncthreads();
   return warp_reduce(lane < blockDim.x / kWarp ? partial[lane] : T(0), op);
+}
+
+// Whether this block is the last of `blocks` to get here, in which case `__ldcg` sees what the others wrote.
+// The counter starts at zero and returns to it.
+__device__ inline bool arrives_last(u32* counter, u32 blocks) {
+  __shared__ bool last;
+  __syncthreads();
+  if (threadIdx.x == 0 && threadIdx.y == 0) {
+    __threadfence();
+    last = atomicInc(counter, blocks - 1) == blocks - 1;
+    __threadfence();
+  }
+  __syncthreads();
+  return last;
 }
 
 }  // namespace ktray

@@ -1,105 +1,94 @@
-// Routed experts whose weights are on the GPU. A pair is a token and one expert that it chose. Pairs are sorted by
-// expert into places, which number the rows of every intermediate result, and a run is some places of one expert.
-#include "gemm.cuh"
-#include "gemv.cuh"
+// What surrounds the products of routed experts. A pair is a token and one of its choices, and counts only if that
+// falls in the bank: `slots` experts, from choice `first`. Each pair has a place, which is its row in every
+// intermediate result. Unsorted, that is its own number.
+#include "product.cuh"
 
 namespace ktray {
 
-constexpr int kMostExperts = 512;
+// Twice the experts that a layer may have. A bank can have far more slots, so those in use are found by hashing.
+constexpr int kEntries = 1024;
+constexpr int kFree = -1;
 
-struct Run {
-  int expert, first, count;
-};
+__device__ inline int entry_of(int* keys, int slot) {
+  for (int entry = slot % kEntries;; entry = (entry + 1) % kEntries) {
+    int key = keys[entry];
+    if (key == kFree) key = atomicCAS(&keys[entry], kFree, slot);
+    if (key == slot || key == kFree) return entry;
+  }
+}
 
-// One block of kMostExperts threads. Runs hold up to `length` places, and those not needed are left empty. The order
-// within an expert varies, but no product depends on its place.
-__global__ void __launch_bounds__(kMostExperts)
-    sort_pairs(Run* runs, int* places, int* sources, const int* ids, int pairs, int top_k, int length, int run_count,
-               int first_id, int slots) {
-  __shared__ int counts[kMostExperts], runs_needed[kMostExperts], next[kMostExperts];
-  const int expert = threadIdx.x;
-  counts[expert] = 0;
-  for (int run = threadIdx.x; run < run_count; run += kMostExperts) runs[run] = {0, 0, 0};
+// Gives each slot's pairs consecutive places, in runs of up to `length`. Runs that are not needed are left empty.
+// The order varies, but no product depends on its place. One block of kEntries threads.
+__global__ void __launch_bounds__(kEntries) sort_pairs(Run* runs, int* places, int* sources, const int* choices,
+                                                       int pairs, int top_k, int first, int slots, int length,
+                                                       int run_count) {
+  __shared__ int keys[kEntries], next[kEntries], places_taken, runs_taken;
+  keys[threadIdx.x] = kFree;
+  next[threadIdx.x] = 0;
+  if (threadIdx.x == 0) places_taken = runs_taken = 0;
+  take_turn();
   __syncthreads();
-  for (int pair = threadIdx.x; pair < pairs; pair += kMostExperts) {
-    const u32 slot = ids[pair] - first_id;
-    if (slot < slots) atomicAdd(&counts[slot], 1);
+  for (int pair = threadIdx.x; pair < pairs; pair += kEntries) {
+    const u32 slot = choices[pair] - first;
+    if (slot < slots) atomicAdd(&next[entry_of(keys, slot)], 1);
   }
   __syncthreads();
-  const int count = counts[expert];
-  runs_needed[expert] = (count + length - 1) / length;
-  __syncthreads();
-
-  if (count) {
-    int first = 0, run = 0;
-    for (int earlier = 0; earlier < expert; ++earlier) first += counts[earlier], run += runs_needed[earlier];
-    for (int done = 0; done < count; done += length) runs[run++] = {expert, first + done, min(length, count - done)};
-    next[expert] = first;
+  if (const int count = next[threadIdx.x]) {
+    const int place = next[threadIdx.x] = atomicAdd(&places_taken, count);
+    int run = atomicAdd(&runs_taken, (count + length - 1) / length);
+    for (int done = 0; done < count; done += length) {
+      runs[run++] = {keys[threadIdx.x], place + done, min(length, count - done)};
+    }
   }
   __syncthreads();
-  for (int pair = threadIdx.x; pair < pairs; pair += kMostExperts) {
-    const u32 slot = ids[pair] - first_id;
-    const int place = slot < slots ? atomicAdd(&next[slot], 1) : -1;
+  for (int run = runs_taken + threadIdx.x; run < run_count; run += kEntries) runs[run] = {0, 0, 0};
+  for (int pair = threadIdx.x; pair < pairs; pair += kEntries) {
+    const u32 slot = choices[pair] - first;
+    if (slot >= slots) continue;
+    const int place = atomicAdd(&next[entry_of(keys, slot)], 1);
     places[pair] = place;
-    if (place >= 0) sources[place] = pair / top_k;
+    sources[place] = pair / top_k;
   }
 }
 
-// Mirrored by `_ExpertProduct` in ktray/ops/cuda_experts.py. Strides count floats.
-struct ExpertProduct {
-  const u8* weights;  // [experts, rows, row_bytes]
-  const float* x;     // in rows aligned to 16 bytes
-  float* y;           // [places, rows]
-  const Run* runs;
-  const int* sources;  // the row of x for each place, or null where that is the place itself
-  int x_stride, y_stride, rows, columns, row_bytes;
-};
+constexpr int kChoicesAtOnce = 8;
 
-// The part of a product that belongs to run blockIdx.z. Rows and tokens past the end repeat the last one.
-struct RunProduct : ExpertProduct {
-  Run run;
-
-  __device__ explicit RunProduct(const ExpertProduct& whole) : ExpertProduct(whole), run(whole.runs[blockIdx.z]) {}
-
-  __device__ const u8* weight_row(int row) const {
-    return weights + ((i64)run.expert * rows + min(row, rows - 1)) * row_bytes;
+// Adds each token's weighted results in the order of its choices. `places` is null if the pairs are not sorted.
+// Grid: (tokens, any number of blocks to share a token's columns).
+__global__ void __launch_bounds__(256) add_results(float* residual, int stride, const float4* results, const int* places,
+                                                   const int* choices, const float* weights, int top_k, int first,
+                                                   int slots, int hidden) {
+  take_turn();
+  float4* out = reinterpret_cast<float4*>(residual + (i64)blockIdx.x * stride);
+  for (int done = 0; done < top_k; done += kChoicesAtOnce) {
+    int place[kChoicesAtOnce];
+    float weight[kChoicesAtOnce];
+    bool any = false;
+#pragma unroll
+    for (int i = 0; i < kChoicesAtOnce; ++i) {
+      const int pair = blockIdx.x * top_k + min(done + i, top_k - 1), sorted = places ? places[pair] : pair;
+      const bool counts = (u32)(choices[pair] - first) < slots && done + i < top_k;
+      const float given = weights[pair];
+      place[i] = counts ? sorted : -1;
+      weight[i] = counts ? given : 0.f;
+      any |= counts;
+    }
+    if (!any) continue;
+    for (int quad = blockIdx.y * blockDim.x + threadIdx.x; quad < hidden / 4; quad += gridDim.y * blockDim.x) {
+      float4 parts[kChoicesAtOnce], sum = {};
+#pragma unroll
+      for (int i = 0; i < kChoicesAtOnce; ++i) {
+        parts[i] = place[i] >= 0 ? results[(i64)place[i] * (hidden / 4) + quad] : float4{};
+      }
+      const float4 before = out[quad];
+#pragma unroll
+      for (int i = 0; i < kChoicesAtOnce; ++i) {
+        const float w = weight[i];
+        sum = {sum.x + w * parts[i].x, sum.y + w * parts[i].y, sum.z + w * parts[i].z, sum.w + w * parts[i].w};
+      }
+      out[quad] = {before.x + sum.x, before.y + sum.y, before.z + sum.z, before.w + sum.w};
+    }
   }
-
-  __device__ const float* input(int token) const {
-    const int place = run.first + min(token, run.count - 1);
-    return x + (i64)(sources ? read<int>(sources + place) : place) * x_stride;
-  }
-
-  __device__ void store(int token, int row, float sum) const {
-    if (token < run.count && row < rows) y[(i64)(run.first + token) * y_stride + row] = sum;
-  }
-};
-
-// For runs of one place.
-template <class Type>
-__global__ void __launch_bounds__(kMostThreads) expert_gemv(const ExpertProduct whole) {
-  const RunProduct p(whole);
-  if (p.run.count) gemv_block<Type, 1>(p);
-}
-
-// For runs of up to kTile places.
-template <class Type, int kTile>
-__global__ void __launch_bounds__(kThreads, 2) expert_gemm(const ExpertProduct whole) {
-  const RunProduct p(whole);
-  if (p.run.count) gemm_block<Type, kTile>(p);
-}
-
-// Adds each token's weighted results in the order of its choices. Grid: (tokens, hidden / blockDim.x).
-__global__ void add_results(float* residual, int stride, const float* results, const int* places, const float* weights,
-                            int top_k, int hidden) {
-  const int column = blockIdx.y * blockDim.x + threadIdx.x;
-  if (column >= hidden) return;
-  float sum = 0.f;
-  for (int choice = 0; choice < top_k; ++choice) {
-    const int pair = blockIdx.x * top_k + choice;
-    if (places[pair] >= 0) sum += weights[pair] * results[(i64)places[pair] * hidden + column];
-  }
-  residual[(i64)blockIdx.x * stride + column] += sum;
 }
 
 }  // namespace ktray

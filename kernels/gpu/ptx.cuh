@@ -4,6 +4,50 @@
 
 namespace ktray {
 
+// From global or shared memory. The address must be aligned to the type.
+template <class T>
+__device__ inline T read(const void* address) {
+  return *static_cast<const T*>(address);
+}
+
+__device__ inline unsigned char* dynamic_shared_memory() {
+  extern __shared__ uint4 memory[];
+  return reinterpret_cast<unsigned char*>(memory);
+}
+
+// Asks for the 32 bytes around an address to be brought into the L2 cache.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Starts to copy 16 aligned bytes to shared memory, or to write zeros there if they are not `present`.
+__device__ inline void start_copy(void* shared, const void* global, bool present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((unsigned)__cvta_generic_to_shared(shared)),
+               "l"(global), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest kLeft.
+template <int kLeft>
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
+}
+
+// In a Hopper graph, a kernel declared with `overlaps` starts once every block of the one before has called
+// `admit_next` or ended. Until `await_previous` it may write nothing, and read only what no kernel writes. Some
+// thread must always wait, or the kernel after it could overtake the one before. Elsewhere both do nothing.
+__device__ inline void admit_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 __device__ inline float half_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -20,14 +64,6 @@ __device__ inline unsigned round_to_bfloats(float first, float second) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
-}
-
-// Four 8 x 8 matrices of 16-bit values from shared memory. Lane i names row i % 8 of matrix i / 8.
-__device__ inline void load_matrices(unsigned (&m)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-               : "r"((unsigned)__cvta_generic_to_shared(row))
-               : "memory");
 }
 
 // c (16 x 8) += a (16 x 16) b (16 x 8), across a warp.

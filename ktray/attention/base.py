@@ -10,7 +10,8 @@ from ktray.messages.step import Batch
 class Attention(Protocol):
     """Built from an `AttentionSpec` and `AttentionLimits`; only the method of its own kind is called.
 
-    Inputs and results are float32 and strided as for `Ops`. `layer` counts from the stage's first.
+    Inputs are float32 and strided as for `Ops`. Results are float32 on the CPU and float16 on a GPU.
+    `layer` counts from the stage's first.
     """
 
     def prepare(self, batch: Batch, captured: bool) -> None:

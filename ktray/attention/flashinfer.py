@@ -1,4 +1,7 @@
-"""`Attention` on a GPU: kernels/gpu/attention.cu around FlashInfer's paged kernels.
+"""`Attention` on a GPU: FlashInfer's paged kernels, after kernels/gpu/attention.cu has prepared their operands.
+
+A captured step of grouped-query attention is so short that launches dominate it, so there
+kernels/gpu/gqa_decode.cu does everything in one.
 
 All batch sizes and all graphs share one set of buffers. A graph fixes only the layout of the plan, which
 in a decode step depends on the number of sequences alone. `prepare` rewrites the contents before each step.
@@ -18,9 +21,14 @@ from ktray.ops.cuda import CudaOps
 from ktray.ops.nvrtc import Kernel, load_all
 
 _GQA_STORE = Kernel("attention.cu", "ktray::gqa_store")
-_MLA_STORE = Kernel("attention.cu", "ktray::mla_store")
-_WIDEN = Kernel("attention.cu", "ktray::widen")
+_MLA_STORE = Kernel("attention.cu", "ktray::mla_store", overlaps=True)
+GQA_DECODE = {
+    size: Kernel("gqa_decode.cu", f"ktray::gqa_decode<{size}>", overlaps=True) for size in workspace.GQA_HEAD_DIMS
+}
 _HEADS_PER_BLOCK = 4
+# See kernels/gpu/gqa_decode.cu.
+_DECODE_HEADS, _DECODE_BLOCK, _MOST_SHARES = 8, (32, 10), 32
+_DECODE_BLOCKS = 1024  # in a launch; those that a short context does not need still take a moment to end
 
 # FlashInfer's codes. Its functions take no keywords, hence the comments at each call.
 _CAUSAL = 1
@@ -29,7 +37,7 @@ _NO_WINDOW = -1
 
 
 class _Rope(ctypes.Structure):
-    """See kernels/gpu/attention.cu."""
+    """See kernels/gpu/heads.cuh."""
 
     _fields_ = (
         ("frequencies", ctypes.c_void_p),
@@ -37,6 +45,25 @@ class _Rope(ctypes.Structure):
         ("pairs", ctypes.c_int32),
         ("interleaved", ctypes.c_int32),
         ("magnitude", ctypes.c_float),
+    )
+
+
+class _GqaStep(ctypes.Structure):
+    """See kernels/gpu/heads.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("keys", "values", "qkv", "q_norm", "k_norm", "slots")),
+        *((name, ctypes.c_int32) for name in ("stride", "heads", "kv_heads")),
+        ("eps", ctypes.c_float),
+    )
+
+
+class _Contexts(ctypes.Structure):
+    """See kernels/gpu/gqa_decode.cu."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("lengths", "page_offsets", "pages", "partial", "arrivals")),
+        ("scale", ctypes.c_float),
     )
 
 
@@ -50,15 +77,20 @@ class FlashInferAttention:
         workspace.check_supported(spec, limits, multiprocessors)
 
         if isinstance(spec, GqaSpec):
-            load_all([_GQA_STORE, _WIDEN])
+            load_all([_GQA_STORE, GQA_DECODE[spec.head_dim]])
             self._module = flashinfer_build.load(flashinfer_build.gqa_recipe, spec.head_dim)
             shape: tuple[int, ...] = (2, limits.pages, PAGE_SIZE, spec.kv_heads, spec.head_dim)
         else:
-            load_all([_MLA_STORE, _WIDEN])
+            _MLA_STORE.load()
             self._module = flashinfer_build.load(flashinfer_build.mla_recipe, ops.hopper)
             shape = (limits.pages, PAGE_SIZE, spec.rank + spec.rope_dim)
         # Zeros, because a kernel may multiply the unused end of a page by a zero probability.
-        self._cache = torch.zeros(limits.layers, *shape, dtype=torch.float16, device=device)
+        cache = torch.zeros(limits.layers, *shape, dtype=torch.float16, device=device)
+        # Keys and values, or whole entries and then their latent and rotated parts.
+        self._caches = [
+            layer.unbind() if isinstance(spec, GqaSpec) else (layer, *layer.split([spec.rank, spec.rope_dim], -1))
+            for layer in cache
+        ]
 
         size = workspace.partial_result_bytes(spec, multiprocessors)
         self._partial_results = torch.zeros(size, dtype=torch.uint8, device=device)
@@ -71,67 +103,33 @@ class FlashInferAttention:
             spec.rope.interleaved,
             spec.rope.magnitude,
         )
+        self._arrivals = torch.zeros(limits.max_sequences * spec.heads, dtype=torch.int32, device=device)
         self._plan_layout: Any = None
-        self._sequences = 0
+        self._gqa_indices: tuple[Tensor, ...] = ()
+        self._captured = False
 
     def prepare(self, batch: Batch, captured: bool) -> None:
         spec, step = self._spec, self._step
-        self._sequences = sequences = len(batch.lengths)
+        self._captured = captured
         step.write(batch)
-        buffers = (
-            self._partial_results,
-            step.gpu["plan"],
-            step.host["plan"],
-            step.host["query_offsets"],
-            step.host["page_offsets"],
-            step.host["lengths"][:sequences],  # the MLA planner counts these
-        )
-        if isinstance(spec, GqaSpec):
-            self._plan_layout = self._module.plan(
-                *buffers,
-                len(batch.positions),
-                sequences,
-                spec.heads,
-                spec.kv_heads,
-                PAGE_SIZE,
-                captured,
-                spec.head_dim,  # of keys
-                spec.head_dim,  # of values
-                True,  # causal
-                _NO_WINDOW,
-                -1,  # contexts are split as the planner sees fit,
-                False,  # which is not disabled
-                0,  # blocks left to other kernels
-                int(captured),  # the query length of every sequence, or 0 if they may differ
-                captured,  # and it is the same at every replay
-            )
-        else:
-            self._plan_layout, _ = self._module.plan(*buffers, spec.heads, spec.rank, True)
+        if not (captured and isinstance(spec, GqaSpec)):
+            self._plan(batch)
         step.upload(batch)
 
     def gqa(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float) -> Tensor:
-        spec, step, sequences = self._spec, self._step.gpu, self._sequences
+        spec, step = self._spec, self._step.gpu
         assert isinstance(spec, GqaSpec)
-        tokens = len(qkv)
-        keys, values = self._cache[layer]
-        queries = self._halves(tokens, spec.head_dim)
-        _GQA_STORE(
-            *_warp_per_head(tokens, spec.heads + 2 * spec.kv_heads),
-            queries,
-            keys,
-            values,
-            qkv,
-            qkv.stride(0),
-            q_norm,
-            k_norm,
-            float(eps),
-            step["slots"],
-            spec.heads,
-            spec.kv_heads,
-            spec.head_dim,
-            self._rope,
-        )
+        tokens = qkv.shape[0]
+        keys, values = self._caches[layer]
+        addresses = (None if x is None else x.data_ptr() for x in (keys, values, qkv, q_norm, k_norm, step["slots"]))
+        description = _GqaStep(*addresses, qkv.stride(0), spec.heads, spec.kv_heads, eps)
         out = self._halves(tokens, spec.head_dim)
+        if self._captured:
+            self._decode(spec, out, description)
+            return out.view(tokens, -1)
+        queries = self._halves(tokens, spec.head_dim)
+        shape = _warp_per_head(tokens, spec.heads + 2 * spec.kv_heads)
+        _GQA_STORE(*shape, queries, description, spec.head_dim, self._rope)
         self._module.paged_run(
             self._partial_results,
             step["plan"],
@@ -139,10 +137,7 @@ class FlashInferAttention:
             queries,
             keys,
             values,
-            step["query_offsets"][: sequences + 1],
-            step["page_offsets"][: sequences + 1],
-            step["pages"],
-            step["last_page_lengths"][:sequences],
+            *self._gqa_indices,
             out,
             None,  # log-sum-exp
             _CAUSAL,
@@ -156,13 +151,13 @@ class FlashInferAttention:
             1.0,
             0,  # multi-item scoring again
         )
-        return _widen(out).view(tokens, -1)
+        return out.view(tokens, -1)
 
     def mla(self, layer: int, q_latent: Tensor, q_rope: Tensor, kv: Tensor, norm: Tensor, eps: float) -> Tensor:
         spec, step = self._spec, self._step.gpu
         assert isinstance(spec, MlaSpec)
         tokens, widths = len(kv), [spec.rank, spec.rope_dim]
-        cache = self._cache[layer]
+        cache, *cache_parts = self._caches[layer]
         queries = self._halves(tokens, sum(widths))
         _MLA_STORE(
             *_warp_per_head(tokens, spec.heads + 1),
@@ -187,7 +182,7 @@ class FlashInferAttention:
             step["plan"],
             self._plan_layout,
             *queries.split(widths, dim=-1),
-            *cache.split(widths, dim=-1),
+            *cache_parts,
             step["pages"],
             out,
             None,  # log-sum-exp
@@ -200,7 +195,54 @@ class FlashInferAttention:
             1.0,
             None,
         )
-        return _widen(out)
+        return out
+
+    def _plan(self, batch: Batch) -> None:
+        spec, step, sequences = self._spec, self._step, len(batch.lengths)
+        buffers = (
+            self._partial_results,
+            step.gpu["plan"],
+            step.host["plan"],
+            step.host["query_offsets"],
+            step.host["page_offsets"],
+            step.host["lengths"][:sequences],  # the MLA planner counts these
+        )
+        if isinstance(spec, GqaSpec):
+            self._plan_layout = self._module.plan(
+                *buffers,
+                len(batch.positions),
+                sequences,
+                spec.heads,
+                spec.kv_heads,
+                PAGE_SIZE,
+                False,  # for a graph
+                spec.head_dim,  # of keys
+                spec.head_dim,  # of values
+                True,  # causal
+                _NO_WINDOW,
+                -1,  # contexts are split as the planner sees fit,
+                False,  # which is not disabled
+                0,  # blocks left to other kernels
+                0,  # the query length of every sequence, or 0 if they may differ
+                False,  # and it is the same at every replay
+            )
+            self._gqa_indices = (
+                step.gpu["query_offsets"][: sequences + 1],
+                step.gpu["page_offsets"][: sequences + 1],
+                step.gpu["pages"],
+                step.gpu["last_page_lengths"][:sequences],
+            )
+        else:
+            self._plan_layout, _ = self._module.plan(*buffers, spec.heads, spec.rank, True)
+
+    def _decode(self, spec: GqaSpec, out: Tensor, description: _GqaStep) -> None:
+        sequences, step = out.shape[0], self._step.gpu
+        blocks = spec.kv_heads * -(-spec.heads // spec.kv_heads // _DECODE_HEADS)
+        room = len(self._partial_results) // (4 * sequences * spec.heads * (spec.head_dim + 1))
+        shares = max(1, min(_MOST_SHARES, room, _DECODE_BLOCKS // (sequences * blocks)))
+        buffers = step["lengths"], step["page_offsets"], step["pages"], self._partial_results, self._arrivals
+        contexts = _Contexts(*(buffer.data_ptr() for buffer in buffers), spec.scale)
+        GQA_DECODE[spec.head_dim]((shares, blocks, sequences), _DECODE_BLOCK, out, description, contexts, self._rope)
 
     def _halves(self, tokens: int, width: int) -> Tensor:
         return torch.empty(tokens, self._spec.heads, width, dtype=torch.float16, device=self._device)
@@ -208,10 +250,3 @@ class FlashInferAttention:
 
 def _warp_per_head(tokens: int, heads: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (tokens, -(-heads // _HEADS_PER_BLOCK)), (32, _HEADS_PER_BLOCK)
-
-
-def _widen(halves: Tensor) -> Tensor:
-    out = torch.empty_like(halves, dtype=torch.float32)
-    count = halves.numel() // 4
-    _WIDEN(-(-count // 256), 256, out, halves, count)
-    return out

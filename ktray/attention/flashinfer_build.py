@@ -8,7 +8,6 @@ hold 24 MB each, a graph needs its own, and their planning costs far more than t
 
 import dataclasses
 import functools
-import importlib.metadata
 import os
 import shlex
 import shutil
@@ -20,6 +19,7 @@ from typing import Any
 
 import torch
 
+from ktray.attention.toolkit import system_nvcc, wheel_nvcc
 from ktray.attention.workspace import MLA_RANK, MLA_ROPE_DIM
 from ktray.errors import KtrayError
 from ktray.ops.nvrtc import cache_folder, write_atomically
@@ -70,8 +70,8 @@ def _generators() -> Any:
     os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
     if not shutil.which("ninja"):
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    if not _has_toolkit():
-        _use_compiler_wheels()
+    if not system_nvcc() and (nvcc := wheel_nvcc()):
+        _use_compiler_wheels(nvcc.parents[1])
     try:
         from flashinfer.jit.attention import modules
     except ImportError as error:
@@ -79,18 +79,8 @@ def _generators() -> Any:
     return modules
 
 
-def _has_toolkit() -> bool:
-    """Whether FlashInfer finds nvcc by itself."""
-    named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    return bool(named or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"))
-
-
-def _use_compiler_wheels() -> None:
-    """Point FlashInfer at the toolkit that NVIDIA's wheels add up to, if they are installed."""
-    try:
-        home = Path(str(importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13")))
-    except importlib.metadata.PackageNotFoundError:
-        return
+def _use_compiler_wheels(home: Path) -> None:
+    """Point FlashInfer at the toolkit that NVIDIA's wheels add up to."""
     # FlashInfer links with -lcudart -lcuda, and neither the wheels nor every driver has files of those
     # names. Linker scripts stand in; the second is empty because the modules call no driver function.
     scripts = cache_folder() / "link"

@@ -42,11 +42,12 @@ def check_supported(spec: AttentionSpec, limits: AttentionLimits, multiprocessor
 
 
 def gpu_workspace_bytes(spec: AttentionSpec, limits: AttentionLimits) -> int:
-    """The fixed buffers, and one layer's float16 queries and results. The float32 result is the caller's."""
+    """The fixed buffers, and one layer's float16 queries and results."""
     width = 2 * spec.head_dim if isinstance(spec, GqaSpec) else 2 * spec.rank + spec.rope_dim
     return (
         partial_result_bytes(spec, MOST_MULTIPROCESSORS)
         + step_description_bytes(spec, limits)
+        + 4 * limits.max_sequences * spec.heads  # counts the blocks that have finished a context
         + 2 * limits.max_tokens * spec.heads * width
     )
 

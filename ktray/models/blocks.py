@@ -39,7 +39,7 @@ class GqaBlock:
 
     def __call__(self, residual: Tensor, attention: Attention, layer: int) -> None:
         ops, eps = self._ops, self._spec.norm_eps
-        qkv = ops.linear(ops.rms_norm(residual, self._norm, eps), self._qkv)
+        qkv = ops.norm_linear(residual, self._norm, eps, self._qkv)
         if self._bias is not None:
             ops.add_bias(qkv, self._bias)
         mixed = attention.gqa(layer, qkv, self._q_norm, self._k_norm, eps)
@@ -66,11 +66,11 @@ class MlaBlock:
 
     def __call__(self, residual: Tensor, attention: Attention, layer: int) -> None:
         ops, eps = self._ops, self._spec.norm_eps
-        both = ops.linear(ops.rms_norm(residual, self._norm, eps), [self._query, self._latent])
+        both = ops.norm_linear(residual, self._norm, eps, [self._query, self._latent])
         query, kv = both[:, : self._query.rows], both[:, self._query.rows :]
         if self._expand_query:
             norm, expand = self._expand_query
-            query = ops.linear(ops.rms_norm(query, norm, eps), [expand])
+            query = ops.norm_linear(query, norm, eps, [expand])
         query = query.unflatten(1, (self._heads, -1))  # [T, heads, key_dim + rope_dim]
         q_latent = ops.head_linear(query[..., : self._key_dim], self._to_latent)  # [T, heads, rank]
         mixed = attention.mla(layer, q_latent, query[..., self._key_dim :], kv, self._latent_norm, eps)
@@ -99,8 +99,7 @@ class Mlp:
     def __call__(self, x: Tensor, residual: Tensor) -> None:
         ops = self._ops
         openness = ops.linear(x, [self._router]) if self._router else None
-        inner = ops.swiglu(ops.linear(x, self._gate_up), openness)
-        ops.linear_add(inner, self._down, residual, self._spec.residual_scale)
+        ops.swiglu_linear_add(ops.linear(x, self._gate_up), openness, self._down, residual, self._spec.residual_scale)
 
 
 class DenseBlock:
@@ -123,8 +122,7 @@ class MoeBlock:
         self._shared = Mlp(spec, ops, weights, "_shexp") if spec.shared_width else None
 
     def __call__(self, residual: Tensor, experts: ExpertClient, layer: int) -> None:
-        ops = self._ops
-        x = ops.rms_norm(residual, self._norm, self._spec.norm_eps)
-        ids, weights = ops.route(ops.linear(x, [self._router]), self._bias, self._routing)
+        eps = self._spec.norm_eps
+        x, ids, weights = self._ops.norm_route(residual, self._norm, eps, self._router, self._bias, self._routing)
         shared = partial(self._shared, x, residual) if self._shared else None
         experts.add_to(residual, layer, x, ids, weights, meanwhile=shared)

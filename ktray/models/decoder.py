@@ -44,4 +44,4 @@ class Decoder:
         return residual
 
     def logits(self, residual: Tensor) -> Tensor:
-        return self._ops.linear(self._ops.rms_norm(residual, self._norm, self._spec.norm_eps), [self._output])
+        return self._ops.norm_linear(residual, self._norm, self._spec.norm_eps, [self._output])

@@ -2,6 +2,7 @@
 
 Activations are float32 tensors on the device. Their last dimension is contiguous and the other strides are
 multiples of four, so a slice of columns is a valid input. Results are new contiguous tensors.
+`linear_add` and `head_linear` also take what the device's attention returns, which may be float16.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,8 +46,19 @@ class Ops(Protocol):
         An F32 weight is multiplied in float32 throughout, which the router relies on.
         """
 
+    def norm_linear(self, x: Tensor, norm: Tensor, eps: float, weights: Sequence[Matrix]) -> Tensor:
+        """`linear` of `rms_norm`."""
+
     def linear_add(self, x: Tensor, weight: Matrix, residual: Tensor, scale: float) -> None:
         """Add `scale` times the product to `residual`, [T, rows]."""
+
+    def swiglu_linear_add(
+        self, x: Tensor, openness: Tensor | None, weight: Matrix, residual: Tensor, scale: float
+    ) -> None:
+        """`linear_add` of silu(gate) * up, times the sigmoid of a contiguous [T, 1] if given.
+
+        `x` is [T, 2 columns], the gate first.
+        """
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """[T, heads, columns] -> [T, heads, rows], each head by its own matrix."""
@@ -54,14 +66,16 @@ class Ops(Protocol):
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
         """Add [D] to every row of [T, D]."""
 
-    def swiglu(self, x: Tensor, openness: Tensor | None = None) -> Tensor:
-        """[T, 2 I], the gate first -> silu(gate) * up, [T, I], times the sigmoid of a contiguous [T, 1] if given."""
-
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """[T, experts] -> distinct int32 expert numbers and their weights, both [T, top_k], best first.
 
         The numbers are in range whatever the logits hold, NaN included.
         """
+
+    def norm_route(
+        self, x: Tensor, norm: Tensor, eps: float, router: Matrix, bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`rms_norm` of the residual stream, and `route` of its product with an F32 `router`."""
 
     def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
         """[B, vocabulary] -> int32 [B], a token for each row by the rule in kernels/sampling.h.

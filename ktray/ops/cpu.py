@@ -58,8 +58,18 @@ class CpuOps:
         self._linear.run(self.view(x), [self._matrix(weight) for weight in weights], self.view(out))
         return out
 
+    def norm_linear(self, x: Tensor, norm: Tensor, eps: float, weights: Sequence[Matrix]) -> Tensor:
+        return self.linear(self.rms_norm(x, norm, eps), weights)
+
     def linear_add(self, x: Tensor, weight: Matrix, residual: Tensor, scale: float) -> None:
         self._linear.run(self.view(x), [self._matrix(weight)], self.view(residual), scale)
+
+    def swiglu_linear_add(
+        self, x: Tensor, openness: Tensor | None, weight: Matrix, residual: Tensor, scale: float
+    ) -> None:
+        inner = self.empty(x.shape[0], x.shape[1] // 2)
+        _native.swiglu(self.pool, self.view(x), self.address(openness), self.view(inner))
+        self.linear_add(inner, weight, residual, scale)
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         heads = weight.data.shape[0]
@@ -69,11 +79,6 @@ class CpuOps:
 
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
         _native.add_bias(self.pool, self.view(x), self.address(bias))
-
-    def swiglu(self, x: Tensor, openness: Tensor | None = None) -> Tensor:
-        out = self.empty(x.shape[0], x.shape[1] // 2)
-        _native.swiglu(self.pool, self.view(x), self.address(openness), self.view(out))
-        return out
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         ids = self.empty(logits.shape[0], routing.top_k, dtype=torch.int32)
@@ -96,6 +101,12 @@ class CpuOps:
             self.address(weights),
         )
         return ids, weights
+
+    def norm_route(
+        self, x: Tensor, norm: Tensor, eps: float, router: Matrix, bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        normalised = self.rms_norm(x, norm, eps)
+        return normalised, *self.route(self.linear(normalised, [router]), bias, routing)
 
     def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
         draws = [

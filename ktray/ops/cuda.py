@@ -8,26 +8,27 @@ import torch
 from torch import Tensor
 
 from ktray.messages.generation import Sampling
-from ktray.ops import cuda_sample
+from ktray.ops import cuda_route, cuda_sample
 from ktray.ops.base import Matrix
 from ktray.ops.cuda_graphs import Graphs
-from ktray.ops.cuda_linear import multiply, type_kernels
+from ktray.ops.cuda_inputs import PACK, Activations, Norm
+from ktray.ops.cuda_linear import multiply
+from ktray.ops.cuda_types import type_kernels
 from ktray.ops.nvrtc import Kernel, load_all
-from ktray.ops.routing import Routing, check_gpu_routing
+from ktray.ops.routing import Routing
 from ktray.weights.quant import F32, QuantType
 from ktray.weights.weight import Weight
 
-_RMS_NORM = Kernel("rows.cu", "ktray::rms_norm")
-_ADD_BIAS = Kernel("rows.cu", "ktray::add_bias")
-_SWIGLU = Kernel("rows.cu", "ktray::swiglu")
-_ROUTE = Kernel("route.cu", "ktray::route")
+_RMS_NORM = Kernel("rows.cu", "ktray::rms_norm", overlaps=True)
+_ADD_BIAS = Kernel("rows.cu", "ktray::add_bias", overlaps=True)
 _COPY_BYTES = 16 << 20
 
 
 def kernels_for(types: Iterable[QuantType]) -> list[Kernel]:
     """What a model with weights of these types may launch. Routers are F32 whatever a file holds."""
-    typed = [kernel for quant in {F32, *types} for kernel in type_kernels(quant).all()]
-    return [cuda_sample.SAMPLE, _RMS_NORM, _ADD_BIAS, _SWIGLU, _ROUTE, *typed]
+    typed = [type_kernels(quant) for quant in {F32, *types}]
+    shared = [cuda_sample.SAMPLE, _RMS_NORM, _ADD_BIAS, PACK, *cuda_route.KERNELS]
+    return [*shared, *(kernel for each in typed for kernel in (each.embed, *each.products()))]
 
 
 class CudaOps:
@@ -37,7 +38,8 @@ class CudaOps:
         major, _ = torch.cuda.get_device_capability(0)
         self.device = torch.device("cuda", 0)
         self.hopper = hopper and major == 9 and os.environ.get("KTRAY_HOPPER") != "0"
-        self._graphs = Graphs()
+        self._graphs = Graphs(overlap=self.hopper)
+        self._arrivals = torch.zeros(cuda_route.MAX_FUSED_TOKENS, dtype=torch.int32, device=self.device)
 
     def prepare(self, types: Iterable[QuantType]) -> None:
         """Compile and load every kernel, so that none fails or stalls after the weights are read."""
@@ -65,56 +67,49 @@ class CudaOps:
         return out
 
     def linear(self, x: Tensor, weights: Sequence[Matrix]) -> Tensor:
-        out = self._empty(len(x), sum(weight.rows for weight in weights))
-        multiply(x, weights, out, 1.0, accumulate=False)
-        return out
+        return self._linear(Activations(x), weights)
+
+    def norm_linear(self, x: Tensor, norm: Tensor, eps: float, weights: Sequence[Matrix]) -> Tensor:
+        return self._linear(Activations(x, Norm(norm, eps)), weights)
 
     def linear_add(self, x: Tensor, weight: Matrix, residual: Tensor, scale: float) -> None:
-        multiply(x, [weight], residual, scale, accumulate=True)
+        multiply(Activations(x), [weight], residual, scale, accumulate=True)
+
+    def swiglu_linear_add(
+        self, x: Tensor, openness: Tensor | None, weight: Matrix, residual: Tensor, scale: float
+    ) -> None:
+        multiply(Activations(x, gated=True, openness=openness), [weight], residual, scale, accumulate=True)
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         out = self._empty(*x.shape[:2], weight.rows)
-        multiply(x, [weight], out, 1.0, accumulate=False)
+        multiply(Activations(x), [weight], out, 1.0, accumulate=False)
         return out
 
     def add_bias(self, x: Tensor, bias: Tensor) -> None:
         tokens, columns = x.shape
         _ADD_BIAS((tokens, -(-columns // 256)), 256, x, x.stride(0), bias, columns)
 
-    def swiglu(self, x: Tensor, openness: Tensor | None = None) -> Tensor:
-        tokens, columns = x.shape[0], x.shape[1] // 2
-        out = self._empty(tokens, columns)
-        _SWIGLU((tokens, -(-columns // 256)), 256, out, x, x.stride(0), openness, columns)
-        return out
-
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        check_gpu_routing(routing)
-        chosen = self._empty(len(logits), routing.top_k, dtype=torch.int32)
-        weights = self._empty(len(logits), routing.top_k)
-        _ROUTE(
-            len(logits),
-            _whole_warps(routing.experts),
-            chosen,
-            weights,
-            logits,
-            logits.stride(0),
-            bias,
-            routing.experts,
-            routing.top_k,
-            routing.sigmoid,
-            routing.normalise,
-            float(routing.scale),
-            routing.groups,
-            routing.top_groups,
-            routing.group_terms,
-        )
-        return chosen, weights
+        return cuda_route.route(logits, bias, routing)
+
+    def norm_route(
+        self, x: Tensor, norm: Tensor, eps: float, router: Matrix, bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if x.shape[0] <= cuda_route.MAX_FUSED_TOKENS:
+            return cuda_route.norm_route(x, norm, eps, router, bias, routing, self._arrivals)
+        normalised = self.rms_norm(x, norm, eps)
+        return normalised, *self.route(self.linear(normalised, [router]), bias, routing)
 
     def sample(self, logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
         return cuda_sample.sample(logits, sampling, positions)
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._graphs.capture(run)
+
+    def _linear(self, x: Activations, weights: Sequence[Matrix]) -> Tensor:
+        out = self._empty(x.tokens, sum(weight.rows for weight in weights))
+        multiply(x, weights, out, 1.0, accumulate=False)
+        return out
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ktray.ops.nvrtc import overlapping
+
 
 @dataclass(frozen=True)
 class _Replay:
@@ -22,7 +24,9 @@ class _Replay:
 class Graphs:
     """The pool is smallest when the largest graph is captured first, since later ones reuse its blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, overlap: bool) -> None:
+        """With `overlap`, a kernel may start, and fetch its weights, while the previous one still runs."""
+        self._overlap = overlap
         self._stream = torch.cuda.Stream()
         # A pool lives only as long as one of its graphs.
         self._latest: torch.cuda.CUDAGraph | None = None
@@ -35,7 +39,7 @@ class Graphs:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream), overlapping(self._overlap):
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
                     result = _borrow(run())

@@ -2,129 +2,108 @@
 
 import ctypes
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from ktray.ops.base import Matrix
-from ktray.ops.nvrtc import Kernel
-from ktray.weights.quant import F32, QuantType
+from ktray.ops.cuda_inputs import Activations, Inputs
+from ktray.ops.cuda_types import GEMM_ROWS, GEMV_CHUNKS, LARGE_TILE, SMALL_TILE, TypeKernels, type_kernels
 
 # Up to here the tensor-core kernel has too few tiles to fill a GPU.
 MAX_GEMV_TOKENS = 16
 
-_GEMV_TOKENS = (1, 2, 4, 8)
-_GEMM_TILES = (64, 128)
 _WEIGHTS_PER_LAUNCH = 3
-_ROWS_PER_TEAM = 4
-_UNIT = 16  # values that a thread decodes at a time
+# See kernels/gpu/gemv.cu.
+_GEMV_THREADS, _ROWS_PER_TEAM, _SPAN, _SMALLEST_TEAM = 256, 4, 32, 4
 # Roughly what fills a large GPU.
 _BUSY_THREADS = 60_000
-_BUSY_TILES = 192
+BUSY_TILES = 128
 
 
-class _Product(ctypes.Structure):
-    """See kernels/gpu/product.cu."""
+class Product(ctypes.Structure):
+    """See kernels/gpu/product.cuh."""
 
     _fields_ = (
-        ("weights", ctypes.c_void_p * _WEIGHTS_PER_LAUNCH),
-        ("x", ctypes.c_void_p),
-        ("y", ctypes.c_void_p),
-        ("x_token_stride", ctypes.c_int64),
-        ("x_head_stride", ctypes.c_int64),
-        ("y_token_stride", ctypes.c_int64),
-        ("starts", ctypes.c_int32 * (_WEIGHTS_PER_LAUNCH - 1)),
-        ("rows", ctypes.c_int32),
-        ("columns", ctypes.c_int32),
-        ("row_bytes", ctypes.c_int32),
-        ("tokens", ctypes.c_int32),
-        ("accumulate", ctypes.c_int32),
+        *((name, ctypes.c_void_p) for name in ("first", "second", "third", "y")),
+        ("y_stride", ctypes.c_int64),
+        *(
+            (name, ctypes.c_int32)
+            for name in ("second_start", "third_start", "rows", "columns", "row_bytes", "tokens", "accumulate")
+        ),
         ("scale", ctypes.c_float),
     )
 
 
-class TypeKernels:
-    """Every kernel that reads one weight type."""
+class Selection(ctypes.Structure):
+    """See kernels/gpu/product.cuh."""
 
-    def __init__(self, quant: QuantType) -> None:
-        decoder = "ktray::" + quant.name.replace("_", "")
-        self.embed = Kernel("rows.cu", f"ktray::embed<{decoder}>")
-        self.gemv = {n: Kernel("product.cu", f"ktray::gemv<{decoder}, {n}>") for n in _GEMV_TOKENS}
-        # Tensor cores would round an F32 weight.
-        tiles = () if quant == F32 else _GEMM_TILES
-        self.gemm = {n: Kernel("product.cu", f"ktray::gemm<{decoder}, {n}>") for n in tiles}
-
-    def all(self) -> list[Kernel]:
-        return [self.embed, *self.gemv.values(), *self.gemm.values()]
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("choices", "runs", "sources")),
+        *((name, ctypes.c_int32) for name in ("first", "count", "repeats")),
+    )
 
 
-@functools.cache
-def type_kernels(quant: QuantType) -> TypeKernels:
-    return TypeKernels(quant)
+_BY_HEAD = Selection()
 
 
-def multiply(x: Tensor, weights: Sequence[Matrix], y: Tensor, scale: float, accumulate: bool) -> None:
-    """Write or add the products to `y`, side by side. With heads, `x` and `y` have three dimensions.
-
-    Neighbouring weights of one type share a launch.
-    """
-    if x.data_ptr() % 16:
-        x = x.clone()
-    tokens = x.shape[0]
-    heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
-    address = y.data_ptr()
-    for quant, run in itertools.groupby(weights, lambda weight: weight.type):
-        while group := list(itertools.islice(run, _WEIGHTS_PER_LAUNCH)):
-            ends = list(itertools.accumulate(weight.rows for weight in group))
-            rows, columns = ends[-1], group[0].columns
-            product = _Product(
-                tuple(weight.data.data_ptr() for weight in group),
-                x.data_ptr(),
-                address,
-                x.stride(0),
-                head_stride,
-                y.stride(0),
-                (*ends, rows)[: _WEIGHTS_PER_LAUNCH - 1],
-                rows,
-                columns,
-                quant.row_bytes(columns),
-                tokens,
-                accumulate,
-                scale,
-            )
-            _launch(type_kernels(quant), product, heads)
-            address += rows * y.element_size()
+def multiply(x: Activations, weights: Sequence[Matrix], y: Tensor, scale: float, accumulate: bool) -> None:
+    """Write or add the products to `y`, side by side. With heads, `y` has three dimensions."""
+    tokens, heads = x.tokens, x.heads
+    for kernels, product in products(weights, y, scale, accumulate):
+        if kernels.gemm and tokens > MAX_GEMV_TOKENS:
+            tiles = divide_up(product.rows, GEMM_ROWS) * divide_up(tokens, LARGE_TILE) * heads
+            tile = LARGE_TILE if tokens > SMALL_TILE and tiles >= BUSY_TILES else SMALL_TILE
+            gemm(kernels, tile, x.packed(kernels.operands), product, _BY_HEAD, divide_up(tokens, tile), heads)
+        else:
+            step = next((n for n in GEMV_CHUNKS if n >= tokens), max(GEMV_CHUNKS))
+            gemv(kernels, step, x.as_given(), product, _BY_HEAD, heads)
 
 
-def _launch(kernels: TypeKernels, product: _Product, heads: int) -> None:
-    tokens, rows = product.tokens, product.rows
-    if kernels.gemm and tokens > MAX_GEMV_TOKENS:
-        small, large = _GEMM_TILES
-        busy = tokens > small and _count(rows, large) * _count(tokens, large) * heads >= _BUSY_TILES
-        tile = large if busy else small
-        kernels.gemm[tile]((_count(rows, tile), _count(tokens, tile), heads), 256, product)
-    else:
-        blocks, threads = gemv_shape(rows, product.columns, heads)
-        step = next((n for n in _GEMV_TOKENS if n >= tokens), _GEMV_TOKENS[-1])
-        kernels.gemv[step]((blocks, _count(tokens, step), heads), threads, product)
+def products(
+    weights: Sequence[Matrix], y: Tensor, scale: float, accumulate: bool
+) -> Iterator[tuple[TypeKernels, Product]]:
+    """A launch for each few neighbouring weights of one type."""
+    address, stride, tokens = y.data_ptr(), y.stride(0), y.shape[0]
+    groups: list[list[Matrix]] = []
+    for weight in weights:
+        if not groups or groups[-1][0].type.id != weight.type.id or len(groups[-1]) == _WEIGHTS_PER_LAUNCH:
+            groups.append([])
+        groups[-1].append(weight)
+    for group in groups:
+        addresses, ends, rows = [0] * _WEIGHTS_PER_LAUNCH, [], 0
+        for index, weight in enumerate(group):
+            addresses[index] = weight.data.data_ptr()
+            rows += weight.rows
+            ends.append(rows)
+        quant, columns = group[0].type, group[0].columns
+        sizes = ends[0], (*ends, rows)[1], rows, columns, quant.row_bytes(columns), tokens
+        yield type_kernels(quant), Product(*addresses, address, stride, *sizes, accumulate, scale)
+        address += 4 * rows
 
 
-def gemv_shape(rows: int, columns: int, matrices: int) -> tuple[int, tuple[int, int]]:
-    """How many blocks cover one matrix, and the dimensions of each."""
-    teams = _count(rows, _ROWS_PER_TEAM)
-    team = _team_size(teams * matrices, columns)
-    teams_per_block = max(1, 128 // team)
-    return _count(teams, teams_per_block), (team, teams_per_block)
+def gemm(
+    kernels: TypeKernels, tile: int, x: Inputs, product: Product, selection: Selection, runs: int, heads: int = 1
+) -> None:
+    kernels.gemm[tile]((divide_up(product.rows, GEMM_ROWS), runs, heads), GEMM_ROWS, x, product, selection)
 
 
-def _team_size(teams: int, columns: int) -> int:
-    """A warp where rows are long enough; more where there are too few rows to fill the GPU."""
-    size = 8
-    while size < min(256, columns // _UNIT) and (size < 32 or teams * size < _BUSY_THREADS):
+def gemv(kernels: TypeKernels, step: int, x: Inputs, product: Product, selection: Selection, heads: int = 1) -> None:
+    """A block takes `step` tokens."""
+    teams, steps = divide_up(product.rows, _ROWS_PER_TEAM), divide_up(product.tokens, step)
+    team = _team_size(teams * steps * heads, min(product.columns, GEMV_CHUNKS[step]) // _SPAN)
+    block = team, _GEMV_THREADS // team
+    kernels.gemv[step]((divide_up(teams, block[1]), steps, heads), block, x, product, selection)
+
+
+@functools.lru_cache(maxsize=1024)
+def _team_size(teams: int, spans: int) -> int:
+    """Small teams let many rows share a block's inputs. Larger ones are for too few rows to fill the GPU."""
+    size = _SMALLEST_TEAM
+    while size < spans and (size < 16 or teams * size < _BUSY_THREADS):
         size *= 2
     return size
 
 
-def _count(total: int, size: int) -> int:
+def divide_up(total: int, size: int) -> int:
     return -(-total // size)

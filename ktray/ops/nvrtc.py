@@ -8,9 +8,13 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
+import operator
 import os
+import struct
 import tempfile
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -111,16 +115,54 @@ def _enter_context() -> None:
     check(driver.cuCtxSetCurrent(_context()), "selecting the GPU")
 
 
-def _to_c(value: Any) -> Any:
+class _Arguments:
+    """Where one thread lays out a kernel's arguments of some types, as a launch wants them."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        encodings = [_encoding(value) for value in values]
+        codes, self._converters = [code for code, _ in encodings], [convert for _, convert in encodings]
+        # Each has its own aligned place, so that padding needs no thought.
+        sizes = [-(-struct.calcsize(code) // 8) * 8 for code in codes]
+        self._layout = struct.Struct("".join(f"{code}0q" for code in codes))
+        self._buffer = (ctypes.c_int64 * (sum(sizes) // 8))()
+        starts = itertools.accumulate(sizes, initial=ctypes.addressof(self._buffer))
+        self._addresses = (ctypes.c_void_p * (len(sizes) + 1))(*starts)
+        self.address = ctypes.addressof(self._addresses)
+
+    def write(self, values: Sequence[Any]) -> None:
+        self._layout.pack_into(self._buffer, 0, *map(operator.call, self._converters, values))
+
+
+def _encoding(value: Any) -> tuple[str, Callable[[Any], Any]]:
+    """A `struct` code, and what turns a value of this type into what the code takes."""
     if isinstance(value, torch.Tensor):
-        return ctypes.c_void_p(value.data_ptr())
+        return "P", torch.Tensor.data_ptr
     if isinstance(value, (int, np.integer)):
-        if not -(2**31) <= value < 2**31:
-            raise OverflowError(f"the kernel argument {value} does not fit an int32")
-        return ctypes.c_int32(int(value))
+        return "i", int
     if isinstance(value, (float, np.floating)):
-        return ctypes.c_float(float(value))
-    return ctypes.c_void_p() if value is None else value
+        return "f", float
+    return ("P", bool) if value is None else (f"{ctypes.sizeof(value)}s", bytes)
+
+
+class _Launching(threading.local):
+    """The state of each thread that launches kernels."""
+
+    def __init__(self) -> None:
+        self.arguments: dict[tuple[type, ...], _Arguments] = {}
+        self.overlapping = False
+
+
+_launching = _Launching()
+
+
+@contextlib.contextmanager
+def overlapping(allowed: bool) -> Iterator[None]:
+    """Lets this thread's kernels start before the previous one ends, if they are written for it. Needs Hopper."""
+    _launching.overlapping = allowed
+    try:
+        yield
+    finally:
+        _launching.overlapping = False
 
 
 def _three(dimensions: Dimensions) -> tuple[int, ...]:
@@ -128,11 +170,16 @@ def _three(dimensions: Dimensions) -> tuple[int, ...]:
 
 
 class Kernel:
-    """One `__global__` function, named as in C++: Kernel("product.cu", "ktray::gemv<ktray::Q4K, 1>")."""
+    """One `__global__` function, named as in C++: Kernel("rows.cu", "ktray::embed<ktray::Q4K>").
 
-    def __init__(self, file: str, name: str) -> None:
+    `shared_bytes` is its dynamic shared memory. `overlaps` says that it calls `await_previous` (kernels/gpu/ptx.cuh).
+    """
+
+    def __init__(self, file: str, name: str, shared_bytes: int = 0, overlaps: bool = False) -> None:
         self.file = file
         self.name = name
+        self.shared_bytes = shared_bytes
+        self._overlaps = overlaps
         self._function: Any = None
 
     def load(self) -> None:
@@ -143,7 +190,11 @@ class Kernel:
             _enter_context()
             action = f"loading {self.name}"
             module = check(driver.cuModuleLoadData(cubin), action)
-            self._function = check(driver.cuModuleGetFunction(module, symbol), action)
+            function = check(driver.cuModuleGetFunction(module, symbol), action)
+            if self.shared_bytes:
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                check(driver.cuFuncSetAttribute(function, limit, self.shared_bytes), action)
+            self._function = function
 
     def __call__(self, grid: Dimensions, block: Dimensions, *arguments: Any) -> None:
         """Launch on torch's current stream.
@@ -151,18 +202,35 @@ class Kernel:
         A tensor is passed as its address, an int as int32, a float as float32, None as a null pointer and a
         ctypes value as it is. An empty grid launches nothing.
         """
-        blocks = _three(grid)
-        if 0 in blocks:
+        dimensions = _three(grid) + _three(block)
+        if 0 in dimensions:
             return
-        self.load()
-        _enter_context()
-        values = [_to_c(argument) for argument in arguments]
-        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        if self._function is None:
+            self.load()
+        types = tuple(map(type, arguments))
+        packed = _launching.arguments.get(types)
+        if packed is None:
+            _enter_context()
+            packed = _launching.arguments[types] = _Arguments(arguments)
+        packed.write(arguments)
         stream = torch._C._cuda_getCurrentRawStream(0)
-        result = driver.cuLaunchKernel(
-            self._function, *blocks, *_three(block), 0, stream, ctypes.addressof(addresses), 0
-        )
+        if self._overlaps and _launching.overlapping:
+            result = driver.cuLaunchKernelEx(self._early_start(dimensions, stream), self._function, packed.address, 0)
+        else:
+            result = driver.cuLaunchKernel(self._function, *dimensions, self.shared_bytes, stream, packed.address, 0)
         check(result, self.name)
+
+    def _early_start(self, dimensions: tuple[int, ...], stream: int) -> Any:
+        """Asks for a programmatic dependent launch."""
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = dimensions[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = dimensions[3:]
+        config.sharedMemBytes, config.hStream = self.shared_bytes, driver.CUstream(stream)
+        config.attrs, config.numAttrs = [attribute], 1
+        return config
 
 
 def load_all(kernels: Iterable[Kernel]) -> None:

@@ -137,7 +137,7 @@ class Driver:
         # queries, weights and results to float16.
         assert result.shape == expected.shape
         error = (result.cpu() - expected).abs()
-        worst, mean = (2, 1 / 16) if self.ops.device.type == "cpu" else (4, 2)
+        worst, mean = (2, 1 / 16) if isinstance(self.ops, CpuOps) else (4, 2)
         assert error.max() <= worst * HALF_EPSILON * expected.abs().max()
         assert error.mean() <= mean * HALF_EPSILON * expected.abs().mean()
 

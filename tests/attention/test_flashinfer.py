@@ -1,6 +1,7 @@
 """FlashInfer's planners and buffers, at the edges of a stage's limits."""
 
 import dataclasses
+from array import array
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from ktray.attention.flashinfer import FlashInferAttention
 from ktray.attention.spec import PAGE_SIZE, AttentionLimits, GqaSpec, MlaSpec, Rope
 from ktray.attention.workspace import check_supported, gpu_workspace_bytes
 from ktray.errors import PlanError
-from ktray.messages.step import Batch
+from ktray.messages.step import Batch, Chunk
 from ktray.ops.cuda import CudaOps
+from ktray.stage.batch import make_batch
 
 
 def rope(size):
@@ -128,9 +130,36 @@ def test_graphs_captured_at_length_one_replay_at_any_length(spec, hopper):
     # Each new token lands on a slot that already holds +1.
     for lengths in ([17], [5001, 1, 33], [131, 20001], [1]):
         attention.prepare(batch_on_page_zero([1] * len(lengths), lengths), captured=True)
-        result = replays[len(lengths)]().cpu().flatten(1)
+        result = replays[len(lengths)]().cpu().flatten(1).float()
         means = torch.tensor([np.resize(page, length).mean() for length in lengths], dtype=torch.float32)
         torch.testing.assert_close(result, means[:, None].expand_as(result), rtol=0, atol=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16, 2, 128), (12, 1, 64), (2, 2, 256)], ids=str)
+def test_a_captured_step_agrees_with_flashinfer_however_its_contexts_are_shared_out(shape):
+    spec, ops = gqa(*shape), CudaOps()
+    lengths = np.array([1, 16, 17, 320, 321, 1000])
+    page_counts = -(-lengths // PAGE_SIZE)
+    pages = np.split(np.random.default_rng(0).permutation(page_counts.sum()), page_counts.cumsum()[:-1])
+    limits = AttentionLimits(1, int(page_counts.sum()), int(lengths.sum()), len(lengths), 1024)
+    attention = FlashInferAttention(ops, spec, limits)
+    generator = torch.Generator().manual_seed(0)
+    qkv = torch.randn(limits.max_tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_dim, generator=generator)
+    norms = (torch.rand(2, spec.head_dim, generator=generator) + 1).to(ops.device)
+
+    def attend(x, starts, captured):
+        spans = zip(starts.tolist(), lengths.tolist(), pages, strict=True)
+        chunks = [Chunk((0,) * (end - start), start, array("i", own.tolist()), None) for start, end, own in spans]
+        attention.prepare(make_batch(chunks), captured)
+        return attention.gqa(0, x.to(ops.device), *norms, 1e-6).cpu().float()
+
+    last = lengths.cumsum() - 1
+    attend(qkv, 0 * lengths, captured=False)
+    for step in (qkv[last].roll(1, 0), -qkv[last]):  # neither is in the cache yet
+        result = attend(step, lengths - 1, captured=True)
+        errors = (result - (expected := attend(step, lengths - 1, captured=False))).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() < 2**-10  # both sides round to float16 a few times
 
 
 @pytest.mark.gpu

@@ -1,16 +1,19 @@
 """Experts that stay on the GPU, against NumPy in float64."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
 from ktray.errors import PlanError
-from ktray.experts.cuda_client import CudaExpertClient
+from ktray.experts.client import NoExperts
 from ktray.experts.resident import ResidentExperts
 from ktray.experts.slices import Expert
+from ktray.ops.base import Matrix
 from ktray.ops.cuda import CudaOps
-from ktray.ops.cuda_experts import kernels_for
-from ktray.ops.expert_scratch import scratch_bytes, tokens_at_once
+from ktray.ops.cuda_experts import ExpertBank, RoutedTokens, kernels_for
+from ktray.ops.expert_scratch import MOST_CHOICES, scratch_bytes
 from ktray.ops.nvrtc import load_all
 from ktray.weights.quant import BF16, F16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
 from tests.support.blocks import random_weight
@@ -31,7 +34,7 @@ def ops():
 
 
 def hold(ops, experts):
-    resident = ResidentExperts(ops, CudaExpertClient([], 0, register=True))
+    resident = ResidentExperts(ops, NoExperts())
     resident.add_layer(3, experts)
     return resident
 
@@ -56,8 +59,7 @@ def random_call(experts, tokens, top_k, seed=0):
 def run(ops, resident, call):
     x, ids, weights = (torch.from_numpy(array).to(ops.device) for array in call)
     residual = torch.zeros_like(x)
-    with resident.step(captured=False):
-        resident.add_to(residual, 3, x, ids, weights, None)
+    resident.add_to(residual, 3, x, ids, weights, None)
     return residual.cpu().numpy()
 
 
@@ -92,13 +94,13 @@ def test_experts_of_every_type_decode_and_prefill(ops, quant):
 def test_gate_up_and_down_may_differ_in_type(ops, types, hidden, width, tokens):
     experts = random_experts(types, 7, hidden, width)
     call = random_call(experts, tokens, 3)
-    assert_matches(run(ops, hold(ops, experts), call), experts, call, FLOAT32 if tokens == 1 else BFLOAT16)
+    assert_matches(run(ops, hold(ops, experts), call), experts, call, FLOAT32 if tokens <= 3 else BFLOAT16)
 
 
 @pytest.mark.parametrize("count", [6, 512])
 def test_a_long_chunk_is_taken_in_parts_and_gives_the_same_bits_each_time(ops, count):
     experts = random_experts([Q8_0] * 3, count, 64, 96)
-    resident, call = hold(ops, experts), random_call(experts, tokens_at_once(6) + 100, 6)
+    resident, call = hold(ops, experts), random_call(experts, MOST_CHOICES // 6 + 100, 6)
     result = run(ops, resident, call)
     assert_matches(result, experts, call, BFLOAT16)
     np.testing.assert_array_equal(run(ops, resident, call), result)
@@ -131,13 +133,66 @@ def test_only_held_layers_are_added_and_shared_experts_run_once_in_each(ops):
 
 def test_the_scratch_space_is_as_planned(ops):
     experts = random_experts([Q8_0] * 3, 8, 1024, 512)
-    resident, tokens = hold(ops, experts), 2 * tokens_at_once(4)
+    resident, tokens = hold(ops, experts), 2 * MOST_CHOICES // 4
     inputs = [torch.from_numpy(array).to(ops.device) for array in random_call(experts, tokens, 4)]
     residual = torch.zeros_like(inputs[0])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     resident.add_to(residual, 3, *inputs, None)
     assert 0.5 < (torch.cuda.max_memory_allocated() - before) / scratch_bytes(tokens, 1024, 512, 4) <= 1
+
+
+def bank_of(ops, experts, cuts=()):
+    def stack(weights):
+        data = torch.from_numpy(np.stack([weight.data for weight in weights])).to(ops.device)
+        return Matrix(weights[0].type, data, *weights[0].shape)
+
+    gates, ups, downs = zip(*experts, strict=True)
+    pieces = itertools.pairwise([0, *cuts, downs[0].shape[1]])
+    return ExpertBank(stack(gates), stack(ups), tuple(stack([w.columns(*piece) for w in downs]) for piece in pieces))
+
+
+def run_banks(ops, call, banks, counted):
+    """`banks` maps each one's first choice to it."""
+    x, ids, weights = (torch.from_numpy(array).to(ops.device) for array in call)
+    residual, routed = torch.zeros_like(x), RoutedTokens(x, ids, weights)
+    for first, bank in banks.items():
+        counts = np.array([(call[1] == first + slot).sum() for slot in range(len(bank.gate.data))])
+        routed.add_to(residual, bank, first, counts if counted else None)
+    return residual.cpu().numpy()
+
+
+@pytest.mark.parametrize("counted", [False, True])
+@pytest.mark.parametrize(("tokens", "tolerance"), [(1, FLOAT32), (9, FLOAT32), (17, BFLOAT16), (300, BFLOAT16)])
+def test_banks_add_up_to_the_layer_and_skip_other_choices(ops, tokens, tolerance, counted):
+    experts = random_experts([Q4_K, Q4_K, Q8_0], 24, 256, 160)
+    x, ids, weights = random_call(experts, tokens, 10)
+    ids[:, 3], ids[::2, 6] = -1, 24
+    banks = {0: bank_of(ops, experts[:3], [32, 128]), 3: bank_of(ops, experts[3:20]), 20: bank_of(ops, experts[20:])}
+    result = run_banks(ops, (x, ids, weights), banks, counted)
+    inside = (ids >= 0) & (ids < 24)
+    assert_matches(result, [*experts, experts[0]], (x, np.where(inside, ids, 24), weights * inside), tolerance)
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_a_bank_may_have_more_slots_than_a_layer_has_experts(ops, tokens):
+    experts = random_experts([Q8_0] * 3, 3000, 32, 32)
+    x, ids, weights = random_call(experts[:6], tokens, 4)
+    call = x, np.int32([5, 1029, 2053, 6, 1023, 2047])[ids], weights  # most of them hash alike
+    assert_matches(run_banks(ops, call, {0: bank_of(ops, experts)}, counted=False), experts, call, BFLOAT16)
+
+
+@pytest.mark.parametrize("tokens", [MOST_CHOICES // 2, MOST_CHOICES + 20])
+def test_counted_choices_are_taken_in_parts_within_the_planned_space(ops, tokens):
+    experts = random_experts([Q8_0] * 3, 6, 64, 256)
+    call, banks = random_call(experts, tokens, 3), {0: bank_of(ops, experts)}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = run_banks(ops, call, banks, counted=True)
+    arguments = sum(array.nbytes for array in (*call, result))
+    assert torch.cuda.max_memory_allocated() - before - arguments <= scratch_bytes(tokens, 64, 256, 3)
+    assert_matches(result, experts, call, BFLOAT16)
+    np.testing.assert_array_equal(run_banks(ops, call, banks, counted=True), result)
 
 
 def test_a_layer_whose_experts_differ_is_refused(ops):

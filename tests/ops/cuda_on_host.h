@@ -12,6 +12,10 @@ struct alignas(8) uint2 {
   unsigned x, y;
 };
 
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
@@ -20,7 +24,7 @@ struct alignas(16) uint4 {
 inline int misaligned_loads = 0;
 
 template <class T>
-T __ldg(const T* address) {
+T read(const void* address) {
   misaligned_loads += reinterpret_cast<std::uintptr_t>(address) % sizeof(T) != 0;
   T value;
   std::memcpy(&value, address, sizeof value);
@@ -51,4 +55,5 @@ inline float half_to_float(unsigned short bits) {
 // Named in common.cuh, but not used by a decoder.
 extern const uint4 threadIdx, blockDim;
 unsigned round_to_halves(float, float);
-void __syncthreads();
+unsigned atomicInc(unsigned*, unsigned);
+void __syncthreads(), __threadfence(), admit_next(), await_previous();

@@ -129,7 +129,7 @@ def test_an_error_in_a_replay_reaches_python():
 def test_kernels_run_again_after_a_capture_fails():
     ops = CpuOps(cpus(1), shares_cores=True)
     with pytest.raises(ValueError, match="float32"):
-        ops.capture(lambda: ops.swiglu(normal(1, 64).double()))
+        ops.capture(lambda: ops.rms_norm(normal(1, 64).double(), normal(64), 1e-6))
     with pytest.raises(ValueError, match="32 columns and its input 64"):
         ops.linear(normal(1, 64), [ops.load(random_weight(F32, 4, 32))])
 

@@ -7,6 +7,7 @@ import torch
 from ktray.messages.generation import Sampling
 from ktray.ops.cuda import CudaOps
 from ktray.ops.cuda_linear import MAX_GEMV_TOKENS
+from ktray.ops.routing import Routing
 from ktray.weights.quant import F16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
 from ktray.weights.weight import Weight
 from tests.support.blocks import random_weight
@@ -64,8 +65,30 @@ def test_rows_of_any_length_are_shared_out_among_threads(ops, columns):
 @each_type
 def test_a_product_with_enough_tiles_uses_large_ones(ops, quant):
     columns = max(32, quant.block_size)
-    weight, x = random_weight(quant, 96, 130, columns), random_input(65, 96, columns)
+    weight, x = random_weight(quant, 32, 130, columns), random_input(128 + 65, 32, columns)
     assert_matches(ops.head_linear(x.to(ops.device), ops.load(weight)), product(x, weight))
+
+
+@each_type
+def test_long_rows_pass_through_shared_memory_in_slabs(ops, quant):
+    columns = 1024 + 3 * max(32, quant.block_size)
+    weight, x = random_weight(quant, 132, columns), random_input(33, columns)
+    assert_matches(ops.linear(x.to(ops.device), [ops.load(weight)]), product(x, weight))
+
+
+@pytest.mark.parametrize("quant", [F16, Q8_0], ids=lambda quant: quant.name)
+@pytest.mark.parametrize("tokens", [1, 5, 20])
+def test_attentions_float16_results_are_inputs_too(ops, quant, tokens):
+    weight, x = random_weight(quant, 10, 7, 544), random_input(tokens, 10, 544).half()
+    assert_matches(ops.head_linear(x.to(ops.device), ops.load(weight)), product(x, weight))
+
+
+@pytest.mark.parametrize("rows", [130, 132])
+def test_a_tiled_product_is_added_to_rows_of_any_alignment(ops, rows):
+    weight, x, before = random_weight(Q8_0, rows, 64), random_input(45, 64), random_input(45, rows)
+    residual = before.clone().to(ops.device)
+    ops.linear_add(x.to(ops.device), ops.load(weight), residual, 0.5)
+    assert_matches(residual, before + 0.5 * product(x, weight))
 
 
 @each_type
@@ -111,6 +134,25 @@ def test_graphs_that_share_memory_replay_in_any_order(ops):
         values = random_input(n, 256) + step
         x[:n] = values.to(ops.device)
         assert_matches(replays[n](), product(product(values, weight), weight))
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+def test_kernels_that_overlap_in_a_graph_give_the_bits_of_separate_launches(hopper):
+    ops, routing = CudaOps(hopper), Routing(64, 4)
+    up, down = ops.load(random_weight(Q4_K, 1024, 1024, size=0.03)), ops.load(random_weight(Q6_K, 1024, 512, size=0.03))
+    router, norm = ops.load(random_weight(F32, 64, 1024, size=0.03)), torch.ones(1024, device=ops.device)
+    for tokens in (1, 5, 24):
+        start = random_input(tokens, 1024).to(ops.device)
+
+        def run(start=start):
+            residual = ops.rms_norm(start, norm, 1e-6)
+            for _ in range(12):
+                x, _, _ = ops.norm_route(residual, norm, 1e-6, router, None, routing)
+                ops.swiglu_linear_add(ops.linear(x, [up]), None, down, residual, 1.0)
+            return residual
+
+        expected, replay = run(), ops.capture(run)
+        assert all(torch.equal(replay(), expected) for _ in range(20))
 
 
 def test_the_environment_turns_hopper_paths_off(monkeypatch):

@@ -6,15 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ktray.attention import flashinfer
 from ktray.ops import cuda_experts, nvrtc
 from ktray.ops.cuda import kernels_for
-from ktray.weights.quant import IQ2_XXS, QUANT_TYPES
+from ktray.weights.quant import Q6_K, QUANT_TYPES
 
 SM_86_SHARED_BYTES = 99 * 1024
 
 
 def largest_shared_section(cubin):
-    """Kernels are launched with no dynamic shared memory, so the ELF sections show all of it."""
+    """The static shared memory, from the ELF sections."""
     (table,) = struct.unpack_from("<Q", cubin, 0x28)
     size, count, names_index = struct.unpack_from("<HHH", cubin, 0x3A)
     sections = [struct.unpack_from("<I20xQQ", cubin, table + i * size) for i in range(count)]
@@ -35,19 +36,21 @@ def sources(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "types",
-    [pytest.param([IQ2_XXS], id="one type"), pytest.param(QUANT_TYPES.values(), id="all", marks=pytest.mark.slow)],
+    [pytest.param([Q6_K], id="one type"), pytest.param(QUANT_TYPES.values(), id="all", marks=pytest.mark.slow)],
 )
 def test_every_kernel_compiles_for_sm_86_within_its_shared_memory(types):
-    """Decoders are not templates, so any one type's kernels show that all of them parse."""
-    kernels = {(kernel.file, kernel.name) for kernel in kernels_for(types) + cuda_experts.kernels_for(types)}
+    """Decoders are not templates, so any one type's kernels show that all of them parse. Q6_K's need the most."""
+    listed = [*kernels_for(types), *cuda_experts.kernels_for(types), *flashinfer.GQA_DECODE.values()]
+    dynamic = {(kernel.file, kernel.name): kernel.shared_bytes for kernel in listed}
     # Any one kernel of a file brings with it all those that are not templates.
     for path in nvrtc.SOURCES.glob("*.cu"):
-        if path.name not in {file for file, _ in kernels}:
+        if path.name not in {file for file, _ in dynamic}:
             first = re.search(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", path.read_text())
-            kernels.add((path.name, f"ktray::{first[1]}"))
+            dynamic[path.name, f"ktray::{first[1]}"] = 0
     with ThreadPoolExecutor(4) as pool:
-        cubins = pool.map(lambda kernel: nvrtc.compile_kernel(*kernel, "sm_86")[1], kernels)
-    assert 0 < max(map(largest_shared_section, cubins)) <= SM_86_SHARED_BYTES
+        static = list(pool.map(lambda key: largest_shared_section(nvrtc.compile_kernel(*key, "sm_86")[1]), dynamic))
+    assert max(static) > 0
+    assert max(map(sum, zip(static, dynamic.values(), strict=True))) <= SM_86_SHARED_BYTES
 
 
 def test_a_compiled_kernel_comes_from_the_cache(sources, monkeypatch):

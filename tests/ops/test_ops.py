@@ -8,6 +8,7 @@ from ktray.messages.generation import Sampling
 from ktray.ops.cpu import CpuOps
 from ktray.ops.routing import Routing
 from ktray.weights.quant import BF16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
+from ktray.weights.weight import Weight
 from tests.support.blocks import ISAS, cpus, instruction_set, int8_variance, random_weight
 
 EPSILON = 2.0**-24  # the relative error of one float32 operation
@@ -60,7 +61,7 @@ def product(ops, x, weight, exact_input=False):
 
     x, w = x.astype(np.float64), weight.to_floats().astype(np.float64)
     variance = 0.0
-    if ops.device.type == "cuda":
+    if not isinstance(ops, CpuOps):
         from ktray.ops.cuda_linear import MAX_GEMV_TOKENS
 
         if weight.type != F32 and len(x) > MAX_GEMV_TOKENS:
@@ -159,23 +160,52 @@ def test_rms_norm_matches_float64(ops, shape):
     assert_within(result, expected, 16 * EPSILON * abs(expected))
 
 
-@pytest.mark.parametrize("shape", [(1, 32), (3, 100), (40, 768)])
+@pytest.mark.parametrize("quant", [F32, BF16, Q4_K], ids=lambda quant: quant.name)
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 256), (1, 7168), (3, 2304), (11, 1536), (40, 4352)])
+def test_a_norm_may_come_before_a_product(ops, quant, tokens, columns):
+    weight, norm = random_weight(quant, 37, columns), normal(columns)
+    x = normal(tokens, columns) * np.geomspace(0.003, 30, tokens, dtype=np.float32)[:, None]
+    normalised = x / np.sqrt(np.square(x, dtype=np.float64).mean(-1, keepdims=True) + 1e-5) * norm
+    result = ops.norm_linear(put_strided(ops, x), put(ops, norm), 1e-5, [ops.load(weight)])
+    assert_within(result, *product(ops, normalised, weight))
+
+
+def swiglu(ops, x, openness=None):
+    """By itself, since a product with the identity changes nothing."""
+    columns = x.shape[1] // 2
+    result = torch.zeros(len(x), columns, device=ops.device)
+    ops.swiglu_linear_add(x, openness, ops.load(Weight.from_floats(np.eye(columns, dtype=np.float32))), result, 1.0)
+    return result
+
+
+@pytest.mark.parametrize("quant", [BF16, Q4_K], ids=lambda quant: quant.name)
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 4352), (6, 1280), (40, 4352)])
+def test_a_gate_may_come_before_a_product(ops, quant, tokens, columns):
+    weight, before = random_weight(quant, 36, columns), normal(tokens, 36)
+    x, openness, residual = normal(tokens, 2 * columns), normal(tokens, 1), put(ops, before)
+    gate, up = np.split(x.astype(np.float64), 2, axis=1)
+    ops.swiglu_linear_add(put_strided(ops, x), put(ops, openness), ops.load(weight), residual, 0.5)
+    expected, tolerance = product(ops, gate / (1 + np.exp(-gate)) * up / (1 + np.exp(-openness)), weight)
+    assert_within(residual, before + 0.5 * expected, 0.5 * tolerance + 2 * EPSILON * abs(before))
+
+
+@pytest.mark.parametrize("shape", [(1, 32), (3, 96), (40, 768)])
 def test_swiglu_matches_float64_even_for_huge_gates(ops, shape):
     gate, up = normal(*shape) * 4, normal(*shape, seed=1)
     gate[0, :4] = [-1e4, -90, 90, 1e4]
     expected = torch.nn.functional.silu(torch.tensor(gate).double()).numpy() * up
-    result = ops.swiglu(put_strided(ops, np.concatenate([gate, up], axis=1)))
+    result = swiglu(ops, put_strided(ops, np.concatenate([gate, up], axis=1)))
     # An exponential magnifies the rounding of its argument.
     assert_within(result, expected, (8 + 2 * np.maximum(-gate, 0)) * EPSILON * abs(expected) + 1e-30)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40])
 def test_swiglu_opens_as_far_as_a_one_row_product_says(ops, tokens):
-    x, both, weight = normal(tokens, 64), put_strided(ops, normal(tokens, 600)), random_weight(F32, 1, 64)
+    x, both, weight = normal(tokens, 64), put_strided(ops, normal(tokens, 576)), random_weight(F32, 1, 64)
     openness = ops.linear(put(ops, x), [ops.load(weight)])
     assert_within(openness, *product(ops, x, weight))
-    expected = get(ops.swiglu(both).double() * openness.double().sigmoid())
-    assert_within(ops.swiglu(both, openness), expected, (8 + 2 * abs(get(openness))) * EPSILON * abs(expected) + 1e-30)
+    expected = get(swiglu(ops, both).double() * openness.double().sigmoid())
+    assert_within(swiglu(ops, both, openness), expected, (8 + 2 * abs(get(openness))) * EPSILON * abs(expected) + 1e-30)
 
 
 @pytest.mark.parametrize("shape", [(1, 32), (3, 100), (40, 768)])
@@ -222,6 +252,23 @@ def test_routing_matches_float64(ops, routing, biased):
     assert ids.dtype == torch.int32
     np.testing.assert_array_equal(get(ids), expected_ids)
     assert_within(weights, expected_weights, 32 * EPSILON * expected_weights)
+
+
+@each_routing
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 7168), (5, 96), (17, 256)])
+def test_a_norm_and_the_routers_product_may_come_before_routing(ops, routing, tokens, columns):
+    router, bias = random_weight(F32, routing.experts, columns, size=columns**-0.5), normal(routing.experts) * 0.1
+    norm, matrix = normal(columns), ops.load(router)
+    for seed in range(2):  # a call must leave nothing behind
+        x = normal(tokens, columns, seed=seed) * 3
+        expected = x / np.sqrt(np.square(x, dtype=np.float64).mean(-1, keepdims=True) + 1e-5) * norm
+        normalised, ids, weights = ops.norm_route(put(ops, x), put(ops, norm), 1e-5, matrix, put(ops, bias), routing)
+        assert_within(normalised, expected, 16 * EPSILON * abs(expected))
+        logits, tolerance = product(ops, expected, router)
+        expected_ids, expected_weights = expected_routes(logits, bias, routing)
+        np.testing.assert_array_equal(get(ids), expected_ids)
+        # A weight changes by no more than twice the largest change of a logit.
+        assert_within(weights, expected_weights, (32 * EPSILON + 2 * tolerance.max()) * expected_weights)
 
 
 @each_routing
@@ -338,13 +385,13 @@ def test_sampling_survives_logits_that_are_not_finite(ops, rule):
 
 def test_a_replay_repeats_the_kernels_on_new_inputs(ops):
     table, up, down = (ops.load(random_weight(quant, 256, 256)) for quant in (Q6_K, Q4_K, BF16))
+    router = ops.load(random_weight(F32, 32, 256, size=0.1))
     norm, tokens = put(ops, normal(256)), put(ops, np.int32([1, 2]))
 
     def run():
         residual = ops.embed(table, tokens, 1.0)
-        inner = ops.swiglu(ops.linear(ops.rms_norm(residual, norm, 1e-6), [up, table]))
-        ops.linear_add(inner, down, residual, 1e-4)
-        return ops.route(residual[:, :32], None, Routing(32, 4))[1]
+        ops.swiglu_linear_add(ops.norm_linear(residual, norm, 1e-6, [up, table]), None, down, residual, 1e-4)
+        return ops.norm_route(residual, norm, 1e-6, router, None, Routing(32, 4))[2]
 
     first = run()
     replay = ops.capture(run)

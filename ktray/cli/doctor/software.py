@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sysconfig
 
+from ktray.attention.toolkit import system_nvcc, wheel_nvcc
 from ktray.cli.doctor.finding import Finding
 
 _INSTALL = "Install ktray with its `cuda` extra."
@@ -48,28 +49,16 @@ def _check_nvrtc() -> Finding:
 
 def _check_nvcc() -> Finding:
     remedy = "Point CUDA_HOME at a CUDA toolkit, or unset it and install ktray with its `cuda` extra."
-    path = _find_nvcc()
+    path = system_nvcc() or wheel_nvcc()
     if not path:
         return Finding("nvcc", "not found", "error", remedy)
-    release = re.search(r"release (\d+)\.\d+", _version_text(path))
+    release = re.search(r"release (\d+)\.\d+", _version_text(str(path)))
     if not release:
         return Finding("nvcc", f"{path} does not run", "error", remedy)
     if int(release[1]) < 12:
         remedy = "FlashInfer needs CUDA 12 or later. Point CUDA_HOME at a newer toolkit, or take this one off PATH."
         return Finding("nvcc", f"{release[0]}, {path}", "error", remedy)
     return Finding("nvcc", f"{release[0]}, {path}")
-
-
-def _find_nvcc() -> str | None:
-    """In the order of ktray/attention/flashinfer_build.py, which cannot be imported without NVRTC."""
-    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        return os.path.join(home, "bin", "nvcc")
-    if path := shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"):
-        return path
-    try:
-        return str(importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin/nvcc"))
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _check_host_compiler() -> Finding:
