@@ -22,44 +22,85 @@ struct Operands<F16> {
 
 constexpr int kThreads = 128;
 constexpr int kRowsPerThread = 4;
-constexpr int kRows = kThreads;          // of a block: four threads share each four rows
-constexpr int kDepth = 4 * kUnit;        // columns in a step
+constexpr int kRows = kThreads;               // of a block: four threads share each four rows
+constexpr int kDepth = 4 * kUnit;             // columns in a step
 constexpr int kInputPitch = 2 * kDepth + 16;  // bytes, padded against bank conflicts
-constexpr int kGroup = 32;               // tokens that are multiplied or skipped together
-constexpr int kChunk = 16;               // bytes in a copy
+constexpr int kGroup = 32;                    // tokens that are multiplied or skipped together
+constexpr int kChunk = 16;                    // bytes in a copy
 
-// Where a block's row lies in shared memory, so that the rows which a warp reads together are in different banks.
-__device__ inline int line_of(int row) {
-  const int team = row / kRowsPerThread % 8;
-  return row / kWarp * kWarp + row % kRowsPerThread * 8 + team % 2 * 4 + team / 2;
-}
-
-// A slab is kSlabBytes of each row. A row keeps its offset from a 16-byte boundary.
+// The four rows of a team of four threads, which copy them to shared memory a slab of kSlabBytes at a time. There a
+// row keeps its offset from a 16-byte boundary.
 template <int kSlabBytes, int kPitch>
-__device__ inline void copy_slab(const u8* const* rows, int row_bytes, int slab, u8* lines) {
-  constexpr int kChunks = kPitch / kChunk;
-  const int start = slab * kSlabBytes, bytes = min(kSlabBytes, row_bytes - start);
-#pragma unroll 3
-  for (u32 i = threadIdx.x; i < kRows * kChunks; i += kThreads) {
-    const u8* first = rows[i / kChunks] + start;
-    const int offset = (int)(i % kChunks * kChunk) - (int)((u64)first % kChunk);
-    if (offset < bytes) start_copy(lines + i * kChunk, first + offset);
-  }
-}
+struct TeamRows {
+  const u8* rows[kRowsPerThread];
+  u8* lines;  // of the first row in the first buffer
+  u32 lines_address;
 
-// Columns past the last become zeros.
-template <int kTile>
-__device__ inline void copy_inputs(const u16* const* tokens, int count, int columns, int step, u8* lines) {
-  constexpr int kChunks = 2 * kDepth / kChunk, kTokensAtOnce = kThreads / kChunks;
-  const int chunk = threadIdx.x % kChunks, column = step * kDepth + chunk * (kChunk / 2);
-  const bool inside = column < columns;
+  __device__ TeamRows(const Product& p, int matrix, u8* buffers) {
+    const u32 team = threadIdx.x / 4;
 #pragma unroll
-  for (int pass = 0; pass < kTile / kTokensAtOnce; ++pass) {
-    const int token = pass * kTokensAtOnce + threadIdx.x / kChunks;
-    const u16* source = tokens[token] + (inside ? column : 0);
-    if (token < count) start_copy(lines + token * kInputPitch + chunk * kChunk, source, inside);
+    for (int r = 0; r < kRowsPerThread; ++r) rows[r] = p.weight_row(matrix, blockIdx.x * kRows + team * 4 + r);
+    // Neighbouring teams read together, so their lines are four apart, which puts them in different banks.
+    lines = buffers + (team / 8 * kWarp + team % 2 * 4 + team % 8 / 2) * kPitch;
+    lines_address = shared_address(lines);
   }
-}
+
+  __device__ void copy(u32 slab, int row_bytes) const {
+    const int start = slab * kSlabBytes, bytes = min(kSlabBytes, row_bytes - start), own = threadIdx.x % 4 * kChunk;
+#pragma unroll
+    for (int r = 0; r < kRowsPerThread; ++r) {
+      const int first = own - skew(slab, r);
+      const u8* from = rows[r] + (start + first);
+      const u32 to = lines_address + line_offset(slab, r) + own;
+#pragma unroll
+      for (int i = 0; i < kPitch; i += 4 * kChunk) {
+        if (first + i < bytes) start_copy(to + i, from + i);
+      }
+    }
+  }
+
+  __device__ const u8* row(u32 slab, int r) const { return lines + line_offset(slab, r) + skew(slab, r); }
+
+ private:
+  static __device__ u32 line_offset(u32 slab, int r) { return (slab % 2 * kRows + 8 * r) * kPitch; }
+
+  __device__ u32 skew(u32 slab, int r) const {
+    return kPitch == kSlabBytes ? 0 : ((u32)(u64)rows[r] + slab * kSlabBytes) % kChunk;
+  }
+};
+
+// A thread's share of copying the inputs to shared memory, a step at a time. Columns past the last become zeros.
+template <int kTile>
+struct TileInputs {
+  static constexpr int kChunks = 2 * kDepth / kChunk, kTokensAtOnce = kThreads / kChunks;
+  static constexpr int kPasses = kTile / kTokensAtOnce;
+  const uint4* data;
+  u32 starts[kPasses];  // of this thread's tokens in `data`
+  u32 lines_address;
+  int passes;
+
+  __device__ TileInputs(const Inputs& x, const Run& run, const int* sources, u8* buffers) {
+    const int first = threadIdx.x / kChunks;
+    data = static_cast<const uint4*>(x.data) + blockIdx.z * x.head_stride / 8;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int token = run.first + min(first + pass * kTokensAtOnce, run.count - 1);
+      starts[pass] = (sources ? sources[token] : token) * (u32)(x.token_stride / 8);
+    }
+    lines_address = shared_address(buffers + first * kInputPitch + threadIdx.x % kChunks * kChunk);
+    passes = (run.count - first + kTokensAtOnce - 1) / kTokensAtOnce;
+  }
+
+  __device__ void copy(u32 step, u32 columns) const {
+    const u32 chunk = step * kChunks + threadIdx.x % kChunks, to = lines_address + step % 2 * kTile * kInputPitch;
+    const bool inside = chunk < columns / 8;
+    const uint4* from = data + (inside ? chunk : 0);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass < passes) start_copy(to + pass * kTokensAtOnce * kInputPitch, from + starts[pass], inside);
+    }
+  }
+};
 
 // For four rows and eight tokens: [pair of rows][the mma instruction's four results].
 using Sums = float[kRowsPerThread / 2][4];
@@ -99,34 +140,22 @@ template <class Type, int kTile, int kSlabColumns, int kSlabBytes, int kPitch>
 __global__ void __launch_bounds__(kThreads, kTile > kGroup ? 2 : 4)
     gemm(const Inputs x, const Product p, const Selection selection) {
   constexpr int kSteps = kSlabColumns / kDepth;  // in a slab
-  __shared__ const u8* rows[kRows];              // by line
-  __shared__ const u16* tokens[kTile];
-  u8* const inputs = dynamic_shared_memory();           // [2][kTile][kInputPitch]
-  u8* const slabs = inputs + 2 * kTile * kInputPitch;  // [2][kRows][kPitch]
+  u8* const buffers = dynamic_shared_memory();   // [2][kTile][kInputPitch], then [2][kRows][kPitch]
 
   take_turn();
   const int first = blockIdx.y * kTile;
-  const Run run = selection.runs ? selection.runs[blockIdx.y] : Run{(int)blockIdx.z, first, min(kTile, p.tokens - first)};
+  Run run = {(int)blockIdx.z, first, min(kTile, p.tokens - first)};
+  if (selection.runs) run = selection.runs[blockIdx.y];
   if (run.count == 0) return;
-  rows[line_of(threadIdx.x)] = p.weight_row(run.matrix, blockIdx.x * kRows + threadIdx.x);
-  if (threadIdx.x < kTile) {
-    const int token = run.first + min((int)threadIdx.x, run.count - 1);
-    const int source = selection.sources ? selection.sources[token] : token;
-    tokens[threadIdx.x] = static_cast<const u16*>(x.data) + source * x.token_stride + blockIdx.z * x.head_stride;
-  }
-  __syncthreads();
-
-  const int team = threadIdx.x / 4, member = threadIdx.x % 4, line = line_of(team * kRowsPerThread);
-  u32 skews[kRowsPerThread];
-#pragma unroll
-  for (int r = 0; r < kRowsPerThread; ++r) skews[r] = kPitch == kSlabBytes ? 0 : (u32)(u64)rows[line + 8 * r];
-
-  copy_inputs<kTile>(tokens, run.count, p.columns, 0, inputs);
-  copy_slab<kSlabBytes, kPitch>(rows, p.row_bytes, 0, slabs);
+  const TeamRows<kSlabBytes, kPitch> weights(p, run.matrix, buffers + 2 * kTile * kInputPitch);
+  weights.copy(0, p.row_bytes);
+  const TileInputs<kTile> inputs(x, run, selection.sources, buffers);
+  inputs.copy(0, p.columns);
   end_copy_group();
   end_copy_group();
 
   Sums sums[kTile / kGroup][kGroup / 8] = {};
+  const u32 team = threadIdx.x / 4, member = threadIdx.x % 4;
   const u32 steps = (p.columns + kDepth - 1) / kDepth, last_unit = p.columns / kUnit - 1;
 #pragma unroll 1
   for (u32 step = 0; step < steps; ++step) {
@@ -134,13 +163,9 @@ __global__ void __launch_bounds__(kThreads, kTile > kGroup ? 2 : 4)
     const u32 slab = step / kSteps;
     await_copies<(kSteps > 1)>();
     __syncthreads();
-    if (step + 1 < steps) {
-      copy_inputs<kTile>(tokens, run.count, p.columns, step + 1, inputs + (step + 1) % 2 * kTile * kInputPitch);
-    }
+    if (step + 1 < steps) inputs.copy(step + 1, p.columns);
     end_copy_group();
-    if (step % kSteps == 0 && step + kSteps < steps) {
-      copy_slab<kSlabBytes, kPitch>(rows, p.row_bytes, slab + 1, slabs + (slab + 1) % 2 * kRows * kPitch);
-    }
+    if (step % kSteps == 0 && step + kSteps < steps) weights.copy(slab + 1, p.row_bytes);
     end_copy_group();
 
     // A unit past the end repeats the last, which is finite, and meets inputs of zero.
@@ -149,12 +174,12 @@ __global__ void __launch_bounds__(kThreads, kTile > kGroup ? 2 : 4)
 #pragma unroll
     for (int r = 0; r < kRowsPerThread; ++r) {
       Unit w;
-      Type::decode(slabs + (slab % 2 * kRows + line + 8 * r) * kPitch + (skews[r] + slab * kSlabBytes) % kChunk, unit, w);
+      Type::decode(weights.row(slab, r), unit, w);
 #pragma unroll
       for (int i = 0; i < kUnit; i += 2) a[r / 2][i / 4][r % 2 + i % 4] = Operands<Type>::pack(w[i], w[i + 1]);
     }
 
-    const u8* own = inputs + (step % 2 * kTile + team % 8) * kInputPitch + member * 2 * kUnit;
+    const u8* own = buffers + (step % 2 * kTile + team % 8) * kInputPitch + member * 2 * kUnit;
 #pragma unroll
     for (int group = 0; group < kTile / kGroup; ++group) {
       if (group && group * kGroup >= run.count) break;
@@ -162,7 +187,9 @@ __global__ void __launch_bounds__(kThreads, kTile > kGroup ? 2 : 4)
       for (int half = 0; half < 2; ++half) {
         Bytes16 b[kGroup / 8];
 #pragma unroll
-        for (int n = 0; n < kGroup / 8; ++n) b[n] = read_bytes<16>(own + (group * kGroup + 8 * n) * kInputPitch + 16 * half);
+        for (int n = 0; n < kGroup / 8; ++n) {
+          b[n] = read_bytes<16>(own + (group * kGroup + 8 * n) * kInputPitch + 16 * half);
+        }
 #pragma unroll
         for (int k = 0; k < 2; ++k) {
 #pragma unroll

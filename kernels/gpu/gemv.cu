@@ -82,12 +82,12 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 3 : 2)
 #pragma unroll 1
     for (u32 span = start / kSpan + threadIdx.x; span < end / kSpan; span += blockDim.x) {
       prefetch_span(span + kSpansAhead * blockDim.x);
-      __builtin_assume(span < 1 << 24);  // or the two units' addresses would be worked out separately
 #pragma unroll
       for (int unit = 0; unit < kSpan / kUnit; ++unit) {
         Unit w[kRowsPerTeam];
+        // Written as bits, the two units are seen to lie in one block, whose scales are then decoded once.
 #pragma unroll
-        for (int r = 0; r < kRowsPerTeam; ++r) Type::decode(rows[r], 2 * span + unit, w[r]);
+        for (int r = 0; r < kRowsPerTeam; ++r) Type::decode(rows[r], span << 1 | unit, w[r]);
 #pragma unroll
         for (int i = 0; i < kUnit; i += 4) {
 #pragma unroll

@@ -18,10 +18,16 @@ __device__ inline unsigned char* dynamic_shared_memory() {
 // Asks for the 32 bytes around an address to be brought into the L2 cache.
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Opaque to the compiler, which would otherwise work it out again, slowly, at every use.
+__device__ inline unsigned shared_address(const void* pointer) {
+  unsigned address;
+  asm volatile("mov.u32 %0, %1;" : "=r"(address) : "r"((unsigned)__cvta_generic_to_shared(pointer)));
+  return address;
+}
+
 // Starts to copy 16 aligned bytes to shared memory, or to write zeros there if they are not `present`.
-__device__ inline void start_copy(void* shared, const void* global, bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((unsigned)__cvta_generic_to_shared(shared)),
-               "l"(global), "r"(present ? 16 : 0)
+__device__ inline void start_copy(unsigned shared, const void* global, bool present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(present ? 16 : 0)
                : "memory");
 }
 
