@@ -9,7 +9,6 @@ cache. llama.cpp's figure is the better of reading in place and repacking, which
 import argparse
 import contextlib
 import functools
-import mmap
 import os
 import statistics
 import time
@@ -18,12 +17,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.expert_layer import small_page_stack
 from benchmarks.ggml_layer import GgmlLayer, repacking_buffer_types
 from ktray import _native
 from ktray.experts.kernel import ExpertKernel
 from ktray.weights.quant import FP8, QUANT_TYPES, QuantType
-from ktray.weights.weight import Weight
-from tests.support.blocks import random_weight
 
 HIDDEN, WIDTH, TOP_K = 2048, 768, 8
 ROUNDS = 15  # by turns, and the best counts, since a shared machine changes speed from second to second
@@ -55,7 +53,8 @@ def measure(quant: QuantType, cpus: Sequence[int], size: int, seconds: float) ->
     """GB/s for ktray, and then for each way in which ggml can run the type."""
     token_bytes = TOP_K * 3 * WIDTH * quant.row_bytes(HIDDEN)
     experts = TOP_K * max(2, size // token_bytes)
-    weights = [_stack(quant, experts, *shape) for shape in [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)]]
+    shapes = [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)]
+    weights = [small_page_stack(quant, experts, *shape) for shape in shapes]
     rng = np.random.default_rng(0)
     choices = rng.permutation(experts).astype(np.int32).reshape(-1, 1, TOP_K)
     x, shares = rng.standard_normal((1, HIDDEN), np.float32), np.ones((1, TOP_K), np.float32)
@@ -81,15 +80,6 @@ def measure(quant: QuantType, cpus: Sequence[int], size: int, seconds: float) ->
             kernel.native.pool.rest()
             time.sleep(0.02)
     return list(token_bytes / times.min(0) / 1e9)
-
-
-def _stack(quant: QuantType, experts: int, rows: int, columns: int) -> Weight:
-    """Copies of one matrix, in small pages like those of a mapped file."""
-    one = random_weight(quant, rows, columns, size=columns**-0.5).data
-    memory = mmap.mmap(-1, experts * one.size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    data = np.frombuffer(memory, np.uint8).reshape(experts, *one.shape)
-    data[:] = one
-    return Weight(quant, data)
 
 
 def _median_time(
