@@ -38,6 +38,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 ${avx2_flags})
   add_instruction_set(avx512 ${avx512_flags})
   add_instruction_set(avx512vnni ${avx512_flags} -mavx512vnni)
+  add_instruction_set(amx ${avx512_flags} -mavx512vnni -mamx-tile -mamx-int8)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION ktray)

@@ -7,7 +7,7 @@
 namespace ktray {
 
 // The most tokens that one pass over a panel serves.
-constexpr int kTokensAtOnce = 192;
+constexpr int kTokensAtOnce = 128;
 
 class Activations {
  public:
@@ -21,7 +21,7 @@ class Activations {
     for (int encoding = 0; encoding < kEncodings; ++encoding) {
       // An odd number of cache lines, so that successive rows do not compete for the same cache sets.
       strides_[encoding] = ((bytes[encoding] + 63) / 64 | 1) * 64;
-      if (encodings >> encoding & 1) buffers_[encoding].reserve(rows * strides_[encoding]);
+      if (encodings >> encoding & 1) buffers_[encoding].reserve((rows + kRowsLoaded) * strides_[encoding]);
     }
   }
 
@@ -31,18 +31,21 @@ class Activations {
     }
   }
 
+  // `from` must have been reserved for as many columns.
+  void copy(unsigned encodings, size_t index, const Activations& from, size_t from_index) {
+    for (const Encoding encoding : {kFloat32, kInt8By32, kInt8By256}) {
+      if (encodings >> encoding & 1) std::copy_n(from.row(encoding, from_index), strides_[encoding], row(encoding, index));
+    }
+  }
+
   uint8_t* row(Encoding encoding, size_t index) const {
     return buffers_[encoding].data() + index * strides_[encoding];
   }
 
-  // sums[t] = `panel` times the row index_of(t), for t below `tokens`, which is from 1 to kTokensAtOnce.
-  template <class IndexOf>
-  void multiply(const TypeKernels& type, const Panel& panel, int tokens, const IndexOf& index_of,
-                float (*sums)[kPanelRows], const Panel& next) const {
-    const uint8_t* rows[kTokensAtOnce];
-    rows[0] = row(type.encoding, index_of(0));
-    for (int token = 1; token < tokens; ++token) rows[token] = row(type.encoding, index_of(token));
-    type.multiply(panel, rows, tokens, sums, next);
+  // sums[t] = `panel` times row first + t, for t below `count`, which is from 1 to kTokensAtOnce.
+  void multiply(const TypeKernels& type, const Panel& panel, size_t first, int count, float (*sums)[kPanelRows],
+                const Panel& next) const {
+    type.multiply(panel, {row(type.encoding, first), ptrdiff_t(strides_[type.encoding]), count}, sums, next);
   }
 
  private:

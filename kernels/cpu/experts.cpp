@@ -1,9 +1,22 @@
 #include "cpu/experts.h"
 
+#include <utility>
+
 namespace ktray {
+namespace {
+
+constexpr int kStripsPerThread = 2;
+constexpr int kCrowd = 4;
+constexpr size_t kMostStripSums = 512 << 10;
+
+}  // namespace
 
 Experts::Experts(std::vector<int> cpus, bool shares_cores, int hidden, int top_k, int max_tokens)
-    : pool_(std::move(cpus), shares_cores), hidden_(hidden), top_k_(top_k), max_tokens_(max_tokens) {
+    : pool_(std::move(cpus), shares_cores),
+      hidden_(hidden),
+      top_k_(top_k),
+      max_tokens_(max_tokens),
+      scratch_(pool_.threads()) {
   if (hidden < 1 || top_k < 1 || max_tokens < 1) {
     throw std::invalid_argument("hidden, top_k and max_tokens must be positive");
   }
@@ -24,7 +37,9 @@ void Experts::add_layer(int number, std::vector<Expert> experts) {
   }
   inputs_.reserve(layer.input_encodings, max_tokens_, hidden_);
   inner_.reserve(inner_encodings_, size_t(max_tokens_) * top_k_, max_width_);
-  if (countdowns_.size() < layer.experts.size()) countdowns_ = std::vector<Countdown>(layer.experts.size());
+  for (Scratch& scratch : scratch_) scratch.inputs.reserve(layer.input_encodings, kTokensAtOnce, hidden_);
+  const size_t groups = layer.experts.size() + size_t(max_tokens_) * top_k_ / kTokensAtOnce;
+  if (countdowns_.size() < groups) countdowns_ = std::vector<Countdown>(groups);
   layers_[number] = std::move(layer);
 }
 
@@ -36,33 +51,28 @@ int Experts::run(int number, int tokens, const float* x, const int32_t* ids, con
                                 std::to_string(max_tokens_));
   }
   const Layer& layer = found->second;
-  group_by_expert(layer, tokens, ids, weights);
-  if (groups_.empty()) {
-    pool_.for_rows(tokens, hidden_, [&](int token) { std::fill_n(out + size_t(token) * hidden_, hidden_, 0.0f); });
-    return 0;
-  }
-
+  const int experts_read = group_by_expert(layer, tokens, ids, weights);
   if (std::ssize(visitors_) < tokens) {
     pool_.for_rows(tokens, hidden_, [&](int token) {
       if (!std::ranges::binary_search(visitors_, token)) std::fill_n(out + size_t(token) * hidden_, hidden_, 0.0f);
     });
   }
-  pool_.for_rows(visitors_.size(), hidden_, [&](int index) {
-    const int token = visitors_[index];
-    inputs_.store(layer.input_encodings, token, x + size_t(token) * hidden_, hidden_);
-  });
-  pool_.run(panels_, [&](Item item) { activate(item); });
+  if (visitors_.empty()) return 0;
 
-  // An item owns some output columns across all experts, so no two threads add to the same sum. With few visits
-  // the smallest items balance best; with many, larger ones reuse an expert's activations while they are cached.
-  const bool crowded = visits_.size() >= 4 * groups_.size();
-  const int step = crowded ? kPanelRows : groups_[0].expert->down.type->rows_at_once;
-  const int rows = crowded ? step * std::clamp(hidden_ / (step * 4 * pool_.threads()), 1, 4) : step;
-  pool_.run((hidden_ + rows - 1) / rows, [&](Item item) {
-    const int first = item.index * rows;
-    project(first, std::min(rows, hidden_ - first), step, item.has_next, out);
+  pool_.for_rows(visitors_.size(), hidden_, [&](int visitor) {
+    inputs_.store(layer.input_encodings, visitor, x + size_t(visitors_[visitor]) * hidden_, hidden_);
   });
-  return groups_.size();
+
+  const int tile_rows = groups_[0].expert->down.type->rows_at_once, tiles = (hidden_ + tile_rows - 1) / tile_rows;
+  const int strips = count_strips(tiles, tile_rows);
+  for (Scratch& scratch : scratch_) {
+    scratch.gathered = nullptr;
+    scratch.sums.reserve(visitors_.size() * ((tiles + strips - 1) / strips) * tile_rows);
+  }
+  pool_.run(panels_, [&](Item item) { activate(item, layer.input_encodings); });
+  const auto boundary = [&](int strip) { return std::min(hidden_, tiles * strip / strips * tile_rows); };
+  pool_.run(strips, [&](Item item) { project(boundary(item.index), boundary(item.index + 1), item, out); });
+  return experts_read;
 }
 
 double Experts::read_bandwidth(double seconds) {
@@ -87,33 +97,39 @@ double Experts::read_bandwidth(double seconds) {
 }
 
 // Groups are in the order of their experts, which fixes the order of a token's sum whatever the batch holds.
-void Experts::group_by_expert(const Layer& layer, int tokens, const int32_t* ids, const float* weights) {
+// Returns the number of experts that have any.
+int Experts::group_by_expert(const Layer& layer, int tokens, const int32_t* ids, const float* weights) {
   const int experts = layer.experts.size();
   ids_.assign(ids, ids + tokens * top_k_);  // another process could change the originals after the check
   cursors_.assign(experts, 0);
-  for (const int32_t id : ids_) {
-    if (id == kElsewhere) continue;
-    if (id < 0 || id >= experts) {
+  for (int32_t& id : ids_) {
+    if (id < kElsewhere || id >= experts) {
       throw std::invalid_argument("expert " + std::to_string(id) + " was chosen, but the layer has " +
                                   std::to_string(experts));
     }
-    ++cursors_[id];
+    if (id == kElsewhere || !layer.experts[id].width()) {
+      id = kElsewhere;
+    } else {
+      ++cursors_[id];
+    }
   }
 
   groups_.clear();
   panels_ = 0;
-  int first_visit = 0;
+  int first_visit = 0, experts_read = 0;
   for (int id = 0; id < experts; ++id) {
-    const int visits = cursors_[id];
     const Expert& expert = layer.experts[id];
-    cursors_[id] = first_visit;
-    if (visits && expert.width()) {
+    int left = std::exchange(cursors_[id], first_visit);
+    experts_read += left > 0;
+    for (int parts = (left + kTokensAtOnce - 1) / kTokensAtOnce; parts; --parts) {
+      const int visits = std::min(left, (left + parts * kRowsLoaded - 1) / (parts * kRowsLoaded) * kRowsLoaded);
       const int panels = (expert.width() + kPanelRows - 1) / kPanelRows;
       countdowns_[groups_.size()].left.store(panels, std::memory_order_relaxed);
       groups_.push_back({&expert, first_visit, visits, panels_});
       panels_ += panels;
+      first_visit += visits;
+      left -= visits;
     }
-    first_visit += visits;
   }
 
   visits_.resize(first_visit);
@@ -121,15 +137,16 @@ void Experts::group_by_expert(const Layer& layer, int tokens, const int32_t* ids
   for (int token = 0, index = 0; token < tokens; ++token) {
     for (int choice = 0; choice < top_k_; ++choice, ++index) {
       if (ids_[index] == kElsewhere) continue;
-      visits_[cursors_[ids_[index]]++] = {token, weights[index]};
       if (visitors_.empty() || visitors_.back() != token) visitors_.push_back(token);
+      visits_[cursors_[ids_[index]]++] = {int(visitors_.size()) - 1, weights[index]};
     }
   }
+  return experts_read;
 }
 
-// One panel of an expert's gate and the same of its up, for all its visitors.
-void Experts::activate(Item item) {
-  const auto group = std::ranges::upper_bound(groups_, item.index, {}, &Group::first_panel) - 1;
+// One panel of an expert's gate and the same of its up, for one group.
+void Experts::activate(Item item, unsigned encodings) {
+  const Group* group = &std::ranges::upper_bound(groups_, item.index, {}, &Group::first_panel)[-1];
   const auto& [gate, up, down] = *group->expert;
   const int first_row = (item.index - group->first_panel) * kPanelRows;
   const Panel gate_panel = gate.panel(first_row), up_panel = up.panel(first_row);
@@ -138,52 +155,73 @@ void Experts::activate(Item item) {
     next = first_row + kPanelRows < gate.rows ? gate.panel(first_row + kPanelRows) : group[1].expert->gate.panel(0);
   }
 
-  const auto inner_row = [&](int visit) { return reinterpret_cast<float*>(inner_.row(kFloat32, visit)); };
-  const auto swiglu = kernels().swiglu;
-  const int end = group->first_visit + group->visits;
-  for (int first = group->first_visit; first < end; first += kTokensAtOnce) {
-    const int count = std::min(kTokensAtOnce, end - first);
-    const auto token_of = [&](int index) { return visits_[first + index].token; };
-    alignas(64) float gates[kTokensAtOnce][kPanelRows], ups[kTokensAtOnce][kPanelRows];
-    inputs_.multiply(*gate.type, gate_panel, count, token_of, gates, up_panel);
-    inputs_.multiply(*up.type, up_panel, count, token_of, ups, next);
-    for (int index = 0; index < count; ++index) {
-      swiglu(gates[index], ups[index], gate_panel.rows, inner_row(first + index) + first_row);
+  const Visit* visits = &visits_[group->first_visit];
+  const bool alone = group->visits == 1;
+  Scratch& scratch = scratch_[item.thread];
+  if (!alone && std::exchange(scratch.gathered, group) != group) {
+    for (int index = 0; index < group->visits; ++index) {
+      scratch.inputs.copy(encodings, index, inputs_, visits[index].visitor);
     }
+  }
+  const Activations& inputs = alone ? inputs_ : scratch.inputs;
+  const int first_input = alone ? visits->visitor : 0;
+
+  alignas(64) float gates[kTokensAtOnce][kPanelRows], ups[kTokensAtOnce][kPanelRows];
+  inputs.multiply(*gate.type, gate_panel, first_input, group->visits, gates, up_panel);
+  inputs.multiply(*up.type, up_panel, first_input, group->visits, ups, next);
+  const auto inner_row = [&](int index) {
+    return reinterpret_cast<float*>(inner_.row(kFloat32, group->first_visit + index));
+  };
+  const auto swiglu = kernels().swiglu;
+  for (int index = 0; index < group->visits; ++index) {
+    swiglu(gates[index], ups[index], gate_panel.rows, inner_row(index) + first_row);
   }
 
   // Quantising needs whole rows. Whoever completes them does it, which saves a barrier.
-  if (down.type->encoding != kFloat32 && --countdowns_[group - groups_.begin()].left == 0) {
-    for (int visit = group->first_visit; visit < end; ++visit) {
-      inner_.store(Activations::encoding_of(down), visit, inner_row(visit), down.columns);
+  if (down.type->encoding != kFloat32 && --countdowns_[group - groups_.data()].left == 0) {
+    for (int index = 0; index < group->visits; ++index) {
+      inner_.store(Activations::encoding_of(down), group->first_visit + index, inner_row(index), down.columns);
     }
   }
 }
 
-// `rows` rows of every expert's down, `step` at a time, summed into those columns of `out`.
-void Experts::project(int first_row, int rows, int step, bool has_next, float* out) const {
-  for (const int token : visitors_) std::fill_n(out + size_t(token) * hidden_ + first_row, rows, 0.0f);
-  const int end_row = first_row + rows;
+// A strip is some output columns across all experts, so no two threads add to the same sum. With few visits the
+// narrowest strips balance best. With many, strips are wide, because each reads the activations of every visit.
+int Experts::count_strips(int tiles, int tile_rows) const {
+  if (visits_.size() < kCrowd * groups_.size()) return tiles;
+  const int to_fit = (visitors_.size() * tiles * tile_rows - 1) / (kMostStripSums * pool_.threads()) + 1;
+  return std::min(tiles, pool_.threads() * std::max<int>(kStripsPerThread, to_fit));
+}
+
+// These rows of every expert's down, summed into those columns of `out`.
+void Experts::project(int first_row, int end_row, Item item, float* out) const {
+  // The rows of `out` are so far apart that they would compete for a few cache sets.
+  const size_t rows = end_row - first_row;
+  float* strip = scratch_[item.thread].sums.data();
+  std::fill_n(strip, visitors_.size() * rows, 0.0f);
+
+  const auto panel_of = [&](const Group& group, int row, int end) {
+    return group.expert->down.panel(row, std::min(kPanelRows, end - row));
+  };
   const auto add_scaled = kernels().add_scaled;
   for (auto group = groups_.begin(); group != groups_.end(); ++group) {
-    const Matrix& down = group->expert->down;
-    for (int row = first_row; row < end_row; row += step) {
-      const Panel panel = down.panel(row, step);
-      const Panel next = row + step < end_row          ? down.panel(row + step, step)
-                         : group + 1 != groups_.end() ? group[1].expert->down.panel(first_row, step)
-                         : has_next                   ? groups_[0].expert->down.panel(end_row, step)
+    for (int row = first_row; row < end_row; row += kPanelRows) {
+      const Panel panel = panel_of(*group, row, end_row);
+      const Panel next = row + kPanelRows < end_row   ? panel_of(*group, row + kPanelRows, end_row)
+                         : group + 1 != groups_.end() ? panel_of(group[1], first_row, end_row)
+                         : item.has_next              ? panel_of(groups_[0], end_row, end_row + rows)
                                                       : Panel{};
-      const int end = group->first_visit + group->visits;
-      for (int first = group->first_visit; first < end; first += kTokensAtOnce) {
-        const int count = std::min(kTokensAtOnce, end - first);
-        alignas(64) float sums[kTokensAtOnce][kPanelRows];
-        inner_.multiply(*down.type, panel, count, [&](int index) { return first + index; }, sums, next);
-        for (int index = 0; index < count; ++index) {
-          const Visit& visit = visits_[first + index];
-          add_scaled(sums[index], visit.weight, panel.rows, out + size_t(visit.token) * hidden_ + row);
-        }
+      alignas(64) float sums[kTokensAtOnce][kPanelRows];
+      inner_.multiply(*group->expert->down.type, panel, group->first_visit, group->visits, sums, next);
+      for (int index = 0; index < group->visits; ++index) {
+        const Visit& visit = visits_[group->first_visit + index];
+        add_scaled(sums[index], visit.weight, panel.rows, strip + visit.visitor * rows + (row - first_row));
       }
     }
+  }
+  for (const int token : visitors_) {
+    std::copy_n(strip, rows, out + size_t(token) * hidden_ + first_row);
+    strip += rows;
   }
 }
 

@@ -48,11 +48,11 @@ class Experts {
 
   // One token's visit to one expert.
   struct Visit {
-    int token;
+    int visitor;
     float weight;
   };
 
-  // The consecutive visits to one expert.
+  // Up to kTokensAtOnce consecutive visits to one expert.
   struct Group {
     const Expert* expert;
     int first_visit;
@@ -64,9 +64,16 @@ class Experts {
     std::atomic<int> left;
   };
 
-  void group_by_expert(const Layer& layer, int tokens, const int32_t* ids, const float* weights);
-  void activate(Item item);
-  void project(int first_row, int rows, int step, bool has_next, float* out) const;
+  struct alignas(128) Scratch {
+    Activations inputs;  // those of one group's visitors, side by side
+    const Group* gathered;
+    Buffer<float> sums;  // some columns of each visitor's result
+  };
+
+  int group_by_expert(const Layer& layer, int tokens, const int32_t* ids, const float* weights);
+  void activate(Item item, unsigned encodings);
+  int count_strips(int tiles, int tile_rows) const;
+  void project(int first_row, int end_row, Item item, float* out) const;
 
   Pool pool_;
   const int hidden_, top_k_, max_tokens_;
@@ -74,8 +81,9 @@ class Experts {
   int max_width_ = 0;
   unsigned inner_encodings_ = 1u << kFloat32;
 
-  Activations inputs_;  // a row for each token
+  Activations inputs_;  // a row for each visitor
   Activations inner_;   // silu(gate) * up, a row for each visit
+  std::vector<Scratch> scratch_;  // of each thread
   std::vector<int32_t> ids_;
   std::vector<int> cursors_;
   std::vector<int> visitors_;  // the tokens with a visit

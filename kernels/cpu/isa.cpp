@@ -1,5 +1,8 @@
 #include "cpu/isa.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdlib>
 
@@ -9,6 +12,7 @@ namespace portable { extern const Kernels table; }
 namespace avx2 { extern const Kernels table; }
 namespace avx512 { extern const Kernels table; }
 namespace avx512vnni { extern const Kernels table; }
+namespace amx { extern const Kernels table; }
 
 namespace {
 
@@ -25,7 +29,13 @@ std::vector<Isa> detect() {
   found.push_back({"avx2", &avx2::table});
   if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq"))) return found;
   found.push_back({"avx512", &avx512::table});
-  if (HAS("avx512vnni")) found.push_back({"avx512vnni", &avx512vnni::table});
+  if (!HAS("avx512vnni")) return found;
+  found.push_back({"avx512vnni", &avx512vnni::table});
+  // Linux lets a process use AMX only once it has asked, and before 5.16 not at all.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  if (HAS("amx-int8") && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
+    found.push_back({"amx", &amx::table});
+  }
 #undef HAS
 #endif
   return found;

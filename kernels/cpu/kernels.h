@@ -13,12 +13,23 @@ enum Encoding { kFloat32, kInt8By32, kInt8By256, kEncodings };
 // Activations are about scale * code. The sums of codes let a kernel subtract a weight block's offsets once
 // for each group rather than once for each weight.
 template <int Size>
-struct Int8Block {
+struct alignas(Size < 64 ? 4 : 64) Int8Block {
   int8_t codes[Size];
   float scale;
   int16_t sums_of_16[Size / 16];
   int16_t sums_of_32[Size < 64 ? 2 : Size / 32];  // read in pairs
 };
+
+// The encoded activations of some tokens. AMX loads kRowsLoaded at a time, so that many after the last must be readable.
+struct Rows {
+  const uint8_t* data;
+  ptrdiff_t stride;
+  int count;
+
+  const uint8_t* row(int index) const { return data + index * stride; }
+};
+
+constexpr int kRowsLoaded = 16;
 
 // Rows of a weight, at any alignment.
 struct Panel {
@@ -52,8 +63,7 @@ struct TypeKernels {
   Codebook* codebook;  // null if the type has none
 
   // sums[t][r] = row r of `weights` times x[t], for at most kPanelRows rows. Meanwhile fetches `next` from memory.
-  void (*multiply)(const Panel& weights, const uint8_t* const* x, int tokens, float (*sums)[kPanelRows],
-                   const Panel& next);
+  void (*multiply)(const Panel& weights, const Rows& x, float (*sums)[kPanelRows], const Panel& next);
   void (*dequantise)(const uint8_t* row, int columns, float* out);
 };
 

@@ -25,7 +25,7 @@ void Linear::run(const View& x, const std::vector<Matrix>& weights, const View& 
   });
 
   // A chunk of tokens meets every panel before the next chunk starts, so it should fit the L2 cache.
-  const int chunk = encodings & 1u << kFloat32 ? kTokensAtOnce / 2 : kTokensAtOnce;
+  const int chunk = encodings & 1u << kFloat32 ? kTokensAtOnce * 3 / 4 : kTokensAtOnce;
   const auto locate = [&](int panel) {
     const int index = std::ranges::upper_bound(starts_, panel, {}, &Start::panel) - starts_.begin() - 1;
     return std::pair(index, (panel - starts_[index].panel) * kPanelRows);
@@ -40,7 +40,7 @@ void Linear::run(const View& x, const std::vector<Matrix>& weights, const View& 
     const int first_input = (x.heads > 1 ? index * x.tokens : 0) + first;
 
     alignas(64) float sums[kTokensAtOnce][kPanelRows];
-    inputs_.multiply(*weights[index].type, panel, count, [&](int token) { return first_input + token; }, sums, next);
+    inputs_.multiply(*weights[index].type, panel, first_input, count, sums, next);
     for (int token = 0; token < count; ++token) {
       float* to = out.row(first + token) + starts_[index].row + row;
       if (add_scale) {

@@ -85,11 +85,14 @@ void Pool::take_items(int thread) {
   for (int offset = 0; offset < threads(); ++offset) {
     std::atomic<uint64_t>& bounds = runs_[(thread + offset) % threads()].bounds;
     for (uint64_t seen = bounds.load(std::memory_order_relaxed);;) {
-      const int index = static_cast<uint32_t>(seen), end = seen >> 32;
-      if (index == end) break;
-      if (!bounds.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) continue;
+      const int first = static_cast<uint32_t>(seen), end = seen >> 32;
+      if (first == end) break;
+      // Others take from the end, because the owner has already fetched the start.
+      const bool own = offset == 0;
+      const uint64_t rest = own ? seen + 1 : seen - (uint64_t(1) << 32);
+      if (!bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
       // The job cannot end while this item is unreported, so only now is it safe to read what the job is.
-      function_(context_, {index, thread, index + 1 < end});
+      function_(context_, {own ? first : end - 1, thread, own && first + 1 < end});
       ++finished;
       seen = bounds.load(std::memory_order_relaxed);
     }

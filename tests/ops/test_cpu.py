@@ -47,10 +47,11 @@ def test_random_bytes_decode_exactly(ops, quant):
 
 @each_type
 def test_a_product_has_the_same_bits_for_any_batch_and_threads(ops, quant):
-    weights, x = [ops.load(random_weight(quant, 70, 768))], normal(207, 768)
+    columns = 768 + max(quant.block_size, 32) % 256  # so that short blocks do not fill their last run
+    weights, x = [ops.load(random_weight(quant, 70, columns))], normal(207, columns)
     alone = CpuOps(cpus(1), shares_cores=True)
     expected = torch.cat([alone.linear(row, weights) for row in x.split(1)])
-    for size in (7, 207):
+    for size in (3, 12, 207):
         assert torch.equal(torch.cat([ops.linear(part, weights) for part in x.split(size)]), expected)
 
 
@@ -60,8 +61,8 @@ def test_a_product_has_the_same_bits_for_any_batch_and_threads(ops, quant):
 def test_no_kernel_reads_outside_its_weight(ops, quant, at_end, rows):
     weight = random_weight(quant, rows, 3 * max(quant.block_size, 32))
     plain, guarded = ops.load(weight), ops.load(fenced(weight, at_end))
-    x, tokens = normal(2, plain.columns), torch.tensor([0, rows - 1], dtype=torch.int32)
-    for batch in (x, x[:1]):
+    x, tokens = normal(17, plain.columns), torch.tensor([0, rows - 1], dtype=torch.int32)
+    for batch in (x, x[:2], x[:1]):
         assert torch.equal(ops.linear(batch, [guarded]), ops.linear(batch, [plain]))
     assert torch.equal(ops.embed(guarded, tokens, 1.0), ops.embed(plain, tokens, 1.0))
 
@@ -78,13 +79,14 @@ def test_weights_are_read_in_place_at_any_address(ops, quant):
 @pytest.mark.parametrize(
     "quant", [quant for quant in QUANT_TYPES.values() if quant.block_size in (32, 256)], ids=lambda quant: quant.name
 )
-def test_extreme_codes_do_not_saturate(ops, quant):
+@pytest.mark.parametrize("tokens", [1, 8], ids=["few", "many"])
+def test_extreme_codes_do_not_saturate(ops, quant, tokens):
     # A row for each byte, repeated throughout its block.
     blocks = np.repeat(np.arange(256, dtype=np.uint8)[:, None], quant.block_bytes, axis=1)
     set_steps(quant, blocks, np.random.default_rng(0))
     weight = Weight(quant, blocks)
     floats = torch.tensor(weight.to_floats()).double()
-    x = torch.cat([torch.ones(1, quant.block_size), -torch.ones(1, quant.block_size)])
+    x = torch.cat([torch.ones(tokens, quant.block_size), -torch.ones(tokens, quant.block_size)])
     error = ops.linear(x, [ops.load(weight)]) - x.double() @ floats.T
     # Types with minimums subtract two sums of up to a thousand, each rounded to float32.
     assert (error.abs() <= 1e-4 + 1e-6 * floats.sum(1).abs()).all()

@@ -51,6 +51,7 @@ KTRAY_INLINE Ints widen_bytes(Words quad, int first, int second, bool /*is_signe
 
 #if defined(__AVX512VNNI__)
 
+constexpr bool kPartialsAreInts = true;
 constexpr int quads_per_partial(int /*max_code*/) { return 1 << 14; }
 
 // The compiler would broadcast with an instruction of its own.
@@ -73,6 +74,8 @@ KTRAY_INLINE Ints add_scaled_partial(Ints sum, Ints partial, Ints factor, bool i
 }
 
 #else
+
+constexpr bool kPartialsAreInts = false;
 
 // 0 if even one quad could saturate.
 constexpr int quads_per_partial(int max_code) { return 32767 / (2 * 127 * max_code); }

@@ -20,6 +20,7 @@ struct FloatBlock {
   static constexpr int kTiles = 2;
   static constexpr int kTokens = kRegisters == 32 ? 8 : 6;
   static constexpr int kBlocksAtOnce = 128 / Size;
+  static constexpr int kFetchRatio = 2;
 
   // Each run of columns has a sum of its own, since one long chain of additions would wait on itself.
   static constexpr int kRun = 32;

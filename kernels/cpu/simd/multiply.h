@@ -4,7 +4,11 @@
 // by block, by the same operations however many tokens there are, which is what makes it batch-invariant.
 #pragma once
 
-#include "cpu/simd/tile.h"
+#include "cpu/simd/decode.h"
+
+#if defined(__AMX_INT8__)
+#include "cpu/simd/amx_multiply.h"
+#endif
 
 namespace ktray::KTRAY_ISA {
 
@@ -12,8 +16,8 @@ template <class Type>
 class Product {
   using Block = typename Type::Block;
   using Input = typename Block::Input;
-  using Decoded = Block[Block::kBlocksAtOnce][Block::kTiles];
-  static constexpr int kRows = Block::kTiles * kLanes;
+  using Decoded = typename Decoder<Type, Block>::Decoded;
+  static constexpr int kRows = Decoder<Type, Block>::kRows;
 
  public:
   static constexpr TypeKernels kernels() {
@@ -23,30 +27,25 @@ class Product {
   }
 
  private:
-  static void multiply(const Panel& weights, const uint8_t* const* x, int tokens, float (*sums)[kPanelRows],
-                       const Panel& next) {
-    if (tokens == 1 && weights.rows % kLanes == 0) return stream(weights, x[0], sums[0], next);
+  static void multiply(const Panel& weights, const Rows& x, float (*sums)[kPanelRows], const Panel& next) {
+    if (x.count == 1 && weights.rows % kLanes == 0) return stream(weights, x.data, sums[0], next);
+#if defined(__AMX_INT8__)
+    if constexpr (Block::kEncoding != kFloat32) {
+      if (x.count >= AmxProduct<Type>::kFewestTokens) return AmxProduct<Type>::multiply(weights, x, sums, next);
+    }
+#endif
     Prefetcher ahead(next);
-    std::memset(sums, 0, tokens * sizeof *sums);
+    std::memset(sums, 0, x.count * sizeof *sums);
     const int blocks = weights.row_bytes / Type::kBytes;
     for (int row = 0; row < weights.rows; row += kRows) {
       for (int first = 0; first < blocks; first += Block::kBlocksAtOnce) {
         const int count = min(Block::kBlocksAtOnce, blocks - first);
-        const uint8_t* data = weights.data + row * weights.stride + first * Type::kBytes;
         Decoded decoded;
-        if (row + kRows <= weights.rows) {
-          decode(data, weights.stride, count, decoded, ahead);
-        } else {
-          decode_last_rows(data, weights.stride, weights.rows - row, count, decoded, ahead);
-        }
-        accumulate<Block::kTokens>(decoded, first, count, x, tokens, sums[0] + row, ahead);
+        Decoder<Type, Block>::decode(weights, row, first, count, decoded, ahead);
+        accumulate<Block::kTokens>(decoded, count, {x.data + first * sizeof(Input), x.stride, x.count}, sums[0] + row,
+                                   ahead);
       }
     }
-  }
-
-  static KTRAY_INLINE void decode_block(const Tile& tile, auto& block) {
-    Type::decode(tile, block);
-    tile.fetch_rest(Type::kBytes);
   }
 
   // One token gains nothing from storing what is decoded.
@@ -59,53 +58,33 @@ class Product {
       Floats sum = {};
       KTRAY_ROLLED for (const uint8_t* end = data + weights.row_bytes; data < end; data += Type::kBytes, ++input) {
         typename Block::Streamed block{*input};
-        decode_block(Tile(data, weights.stride, ahead, 1), block);
+        decode_block<Type>(Tile(data, weights.stride, ahead, 1), block);
         sum = block.added_to(sum);
       }
       store(sums + row, sum);
     }
   }
 
-  [[gnu::noipa, gnu::flatten]] static void decode(const uint8_t* __restrict data, ptrdiff_t stride, int count,
-                                       Block (*__restrict decoded)[Block::kTiles], Prefetcher& __restrict ahead) {
-    for (int tile = 0; tile < Block::kTiles; ++tile) {
-      KTRAY_ROLLED for (int block = 0; block < count; ++block) {
-        const uint8_t* start = data + tile * kLanes * stride + block * Type::kBytes;
-        decode_block(Tile(start, stride, ahead, 2), decoded[block][tile]);
-        decoded[block][tile].finish();
-      }
-    }
-  }
-
-  // Pads with zeros, since the weight may end where its mapping does.
-  [[gnu::noinline]] static void decode_last_rows(const uint8_t* data, ptrdiff_t stride, int rows, int count,
-                                                 Decoded& decoded, Prefetcher& ahead) {
-    uint8_t padded[kRows][Block::kBlocksAtOnce * Type::kBytes] = {};
-    for (int row = 0; row < rows; ++row) std::memcpy(padded[row], data + row * stride, count * Type::kBytes);
-    decode(padded[0], sizeof padded[0], count, decoded, ahead);
-  }
-
   // Takes `Tokens` tokens at a time, and what is left in smaller numbers.
   template <int Tokens>
-  static KTRAY_INLINE void accumulate(const Decoded& decoded, int first, int count, const uint8_t* const* x,
-                                      int tokens, float* sums, Prefetcher& ahead) {
-    for (; tokens >= Tokens; tokens -= Tokens, x += Tokens, sums += Tokens * kPanelRows) {
-      accumulate_exactly<Tokens>(decoded, first, count, x, sums, ahead);
+  static KTRAY_INLINE void accumulate(const Decoded& decoded, int count, Rows x, float* sums, Prefetcher& ahead) {
+    for (; x.count >= Tokens; x.count -= Tokens, x.data = x.row(Tokens), sums += Tokens * kPanelRows) {
+      accumulate_exactly<Tokens>(decoded, count, x.data, x.stride, sums, ahead);
     }
-    if constexpr (Tokens > 1) accumulate<(Tokens > 4 ? 4 : Tokens / 2)>(decoded, first, count, x, tokens, sums, ahead);
+    if constexpr (Tokens > 1) accumulate<(Tokens > 4 ? 4 : Tokens / 2)>(decoded, count, x, sums, ahead);
   }
 
   template <int Tokens>
-  [[gnu::noinline, gnu::flatten]] static void accumulate_exactly(const Decoded& decoded, int first, int count,
-                                                   const uint8_t* const* x, float* sums,
-                                                   Prefetcher& __restrict ahead) {
+  [[gnu::noinline, gnu::flatten]] static void accumulate_exactly(const Decoded& decoded, int count, const uint8_t* x,
+                                                                 ptrdiff_t stride, float* sums,
+                                                                 Prefetcher& __restrict ahead) {
     // Decoding fetched half as many bytes as it read; this is the other half. A few tokens spread it over their
     // inner loop. Full groups have no registers to spare for that, and take a part each.
     constexpr int kFetchBytes = kRows * Type::kBytes / 2;
     KTRAY_ROLLED for (int block = 0; block < count; ++block) {
       const Input* inputs[Tokens];
       KTRAY_UNROLL for (int token = 0; token < Tokens; ++token) {
-        inputs[token] = reinterpret_cast<const Input*>(x[token]) + first + block;
+        inputs[token] = reinterpret_cast<const Input*>(opaque(x + token * stride)) + block;
       }
       if (Tokens == Block::kTokens) ahead.advance(kFetchBytes / 4);
       Block::accumulate(decoded[block], inputs, sums, ahead, kFetchBytes);
@@ -116,7 +95,7 @@ class Product {
     Prefetcher nothing({});
     for (int first = 0; first < columns; first += Block::kSize, row += Type::kBytes) {
       Decoded decoded;
-      decode(row, 0, 1, decoded, nothing);
+      Decoder<Type, Block>::decode_rows(row, 0, 1, decoded, nothing);
       for (int column = 0; column < Block::kSize; ++column) out[first + column] = decoded[0][0].first_row(column);
     }
   }

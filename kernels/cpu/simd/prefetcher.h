@@ -34,6 +34,11 @@ class Prefetcher {
     at_ += bytes / kStreams;
   }
 
+  // The same for any number, in whole lines of each stream.
+  KTRAY_INLINE void advance_by(int bytes) {
+    for (owed_ += bytes; owed_ > 0; owed_ -= kStreams * kLine) advance(kStreams * kLine);
+  }
+
  private:
   static constexpr int kStreams = 4;
   static constexpr int kLine = 64;
@@ -47,6 +52,7 @@ class Prefetcher {
   uintptr_t at_, end_;
   ptrdiff_t stride_, gap_, run_bytes_;
   int runs_left_;
+  int owed_ = 0;
 };
 
 }  // namespace ktray::KTRAY_ISA

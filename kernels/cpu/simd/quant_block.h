@@ -15,18 +15,19 @@ struct QuantShape {
   int max_code;  // codes are unsigned
   int zero = 0;
   bool has_mins = false;  // excludes `zero`
-  bool is_signed = true;  // false promises that scales and minimums are below 128, and saves a few instructions
+  bool is_signed = true;  // false promises that scales and minimums are below 64, and saves a few instructions
+  bool folds_to_byte = false;  // promises that scale * (code - zero) fits a byte, which is signed if the scales are
 };
 
-// The scale, or the minimum, of a block that is one group and stores none.
 constexpr Words kOne = Words{} + 1;
 
 // weight = step * scale * (code - zero) - min_step * min. Codes, scales and minimums are bytes, four to a lane
-// and in order; scales and minimums are signed.
+// and in order; scales and minimums are signed. A block of one group has neither, as if they were 1.
 //
 // A decoder sets these fields first, and then calls put(run, codes) for each run of 32 codes, in any order.
 template <QuantShape Shape>
 struct QuantScales {
+  static constexpr QuantShape kShape = Shape;
   static constexpr int kSize = Shape.size;
   static constexpr int kZero = Shape.zero;
   static constexpr int kGroups = kSize / Shape.group;
@@ -41,11 +42,16 @@ struct QuantScales {
   static constexpr int kPairs = (kGroups + 1) / 2;
   static constexpr int kGroupQuads = Shape.group / 4;
 
-  KTRAY_INLINE Ints factor(int group) const { return as_factor(scales[group / 4], group % 4, Shape.is_signed); }
+  KTRAY_INLINE Words scale_quad(int index) const { return kGroups == 1 ? kOne : scales[index]; }
+  KTRAY_INLINE Words min_quad(int index) const { return kGroups == 1 ? kOne : mins[index]; }
+  KTRAY_INLINE Ints factor(int group) const { return as_factor(scale_quad(group / 4), group % 4, Shape.is_signed); }
 
-  // What two groups' sums of activations are to be multiplied by, as int16.
+  // What two groups' sums of activations are to be multiplied by, as int16: their minimums, or -zero * scale.
   KTRAY_INLINE Ints offset_pair(int pair) const {
-    return widen_bytes((Shape.has_mins ? mins : scales)[pair / 2], pair % 2 * 2, pair % 2 * 2 + 1, Shape.is_signed);
+    if (kGroups == 1) return Ints{} + uint16_t(Shape.has_mins ? 1 : -Shape.zero);
+    const Words quad = Shape.has_mins ? mins[pair / 2] : scales[pair / 2];
+    const Ints both = widen_bytes(quad, pair % 2 * 2, pair % 2 * 2 + 1, Shape.is_signed);
+    return Shape.has_mins ? both : Ints(Shorts(both) * int16_t(-Shape.zero));
   }
 
   // totals[token][tile] += factor_of(tile) * the dot product of one group's codes and activations.
@@ -72,23 +78,34 @@ struct QuantScales {
         KTRAY_UNROLL for (int tile = 0; tile < Tiles; ++tile) {
           const Ints factor = Ints(Shorts(factor_of(tile)) << 4 * plane);
           KTRAY_UNROLL for (int token = 0; token < Tokens; ++token) {
-            totals[token][tile] = add_scaled_partial(totals[token][tile], partial[token][tile], factor, kIsShort);
+            Ints& total = totals[token][tile];
+            const Ints& part = partial[token][tile];
+            total = kGroups == 1 && kPartialsAreInts ? part : add_scaled_partial(total, part, factor, kIsShort);
           }
         }
       }
     }
   }
 
-  // Adds a block's product to `sum`, given the total of its groups. Only these few operations round.
+  // Adds a block's product to `sum`, given the total of its groups.
   KTRAY_INLINE Floats add_block(Floats sum, Ints total, const auto& offset_pair_of, const Input& x) const {
-    const int16_t* sums = Shape.group == 16 ? x.sums_of_16 : x.sums_of_32;
-    Ints offset = {};
-    KTRAY_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
-      offset = add_products(offset, offset_pair_of(pair), Ints{} + load<int32_t>(sums + 2 * pair));
-    }
-    const Floats product = Shape.has_mins ? fma(to_floats(offset), -min_step, to_floats(total) * step)
-                                          : to_floats(total - offset * Shape.zero) * step;
+    return add_centred(sum, Shape.zero ? add_offsets(total, offset_pair_of, x) : total, offset_pair_of, x);
+  }
+
+  // The same for a total that already allows for `zero`. Only these few operations round.
+  KTRAY_INLINE Floats add_centred(Floats sum, Ints total, const auto& offset_pair_of, const Input& x) const {
+    Floats product = to_floats(total) * step;
+    if (Shape.has_mins) product = fma(to_floats(add_offsets(Ints{}, offset_pair_of, x)), -min_step, product);
     return fma(product, splat(x.scale), sum);
+  }
+
+ private:
+  static KTRAY_INLINE Ints add_offsets(Ints total, const auto& offset_pair_of, const Input& x) {
+    const int16_t* sums = Shape.group == 16 ? x.sums_of_16 : x.sums_of_32;
+    KTRAY_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      total = add_products(total, offset_pair_of(pair), Ints{} + load<int32_t>(sums + 2 * pair));
+    }
+    return total;
   }
 };
 
@@ -133,6 +150,7 @@ class QuantBlock : public QuantScales<Shape> {
   static constexpr int kTiles = kRegisters == 32 ? 1 : 2;
   static constexpr int kTokens = kRegisters == 32 ? 8 : 4;
   static constexpr int kBlocksAtOnce = 256 / Shape.size;
+  static constexpr int kFetchRatio = 2;
 
   // Widens the scales and minimums once for all tokens.
   KTRAY_INLINE void finish() {
@@ -141,10 +159,10 @@ class QuantBlock : public QuantScales<Shape> {
   }
 
   float first_row(int column) const {
-    const auto byte = [](const Words* quads, int index) { return uint8_t(quads[index / 4][0] >> index % 4 * 8); };
-    const int group = column / Shape.group;
-    const float scaled = this->step[0] * int8_t(byte(this->scales, group)) * (byte(codes_, column) - Shape.zero);
-    return Shape.has_mins ? scaled - this->min_step[0] * int8_t(byte(this->mins, group)) : scaled;
+    const auto byte = [](Words quad, int index) { return uint8_t(quad[0] >> index % 4 * 8); };
+    const int group = column / Shape.group, code = byte(codes_[column / 4], column);
+    const float scaled = this->step[0] * int8_t(byte(this->scale_quad(group / 4), group)) * (code - Shape.zero);
+    return Shape.has_mins ? scaled - this->min_step[0] * int8_t(byte(this->min_quad(group / 4), group)) : scaled;
   }
 
   template <int Tokens>

@@ -47,7 +47,7 @@ class Tile {
     // Half as many loads, for one more round of shuffles.
     if constexpr (Count % 8 == 0) {
       KTRAY_UNROLL for (int index = 0; index < 4; ++index, row += stride_) {
-        row = opaque(row);
+        row = opaque(row);  // or the compiler keeps the address of every row, most of them on the stack
         KTRAY_UNROLL for (int word = 0; word < Count; word += 4) {
           words[word + index] = load_wide_pieces(row + offset + word / 8 * 32 + word % 8 * 2 * stride_, 4 * stride_);
         }
@@ -91,12 +91,6 @@ class Tile {
   static KTRAY_INLINE Words interleave(Longs a, Longs b, int high) {
     constexpr Longs kNumbers = numbered<Longs>(std::make_integer_sequence<int, kLanes / 2>());
     return Words(__builtin_shuffle(a, b, (kNumbers & ~1) + (kNumbers & 1) * (kLanes / 2) + high));
-  }
-
-  // Otherwise the compiler keeps the address of every row, most of them on the stack.
-  static KTRAY_INLINE const uint8_t* opaque(const uint8_t* address) {
-    asm volatile("" : "+r"(address));
-    return address;
   }
 
   const uint8_t* block_;

@@ -27,7 +27,7 @@ KTRAY_INLINE Words spread(Words words, int first, int pitch, int width) {
 // shuffle_bytes: for each byte of `order`, which is below 16, that byte of the same 16-byte piece of `pieces`
 // repeat_piece:  the same 16 bytes in every piece
 // repeat_byte:   one byte of each lane, four times
-// load_entries:  table[indices[lane]]. Gather instructions are slow on AMD and on many patched Intel processors.
+// load_entries:  table[indices[lane]]. Gather instructions are slow on AMD and on patched Intel processors before AMX.
 #if defined(__AVX2__)
 
 // Loads are what limits a lookup, so indices are read two at a time.
@@ -48,6 +48,9 @@ KTRAY_INLINE Words repeat_piece(const void* from) {
 }
 
 KTRAY_INLINE Words load_entries(const uint32_t* table, const Words& indices) {
+#if defined(__AMX_INT8__)
+  return Words(_mm512_mask_i32gather_epi32(__m512i{}, kAllLanes, __m512i(indices), table, sizeof *table));
+#else
   __m512i all = {};
   KTRAY_UNROLL for (int piece = 0; piece < 4; ++piece) {
     __m512i four = _mm512_set1_epi32(table[index_in(indices, 4 * piece)]);
@@ -60,6 +63,7 @@ KTRAY_INLINE Words load_entries(const uint32_t* table, const Words& indices) {
     all = piece ? _mm512_mask_blend_epi32(0xf << 4 * piece, all, four) : four;
   }
   return Words(all);
+#endif
 }
 
 #else

@@ -79,6 +79,12 @@ KTRAY_INLINE Ints in_order(Ints sum) {
   return sum;
 }
 
+// Hides from the compiler how an address came about.
+KTRAY_INLINE const uint8_t* opaque(const uint8_t* address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
 // Combines the lanes pairwise.
 template <class Vector, class Combine>
 KTRAY_INLINE auto reduce(Vector values, Combine combine) {

@@ -1,7 +1,7 @@
 // IQ4_NL: stored like Q4_0, but the codes stand for unevenly spaced levels.
 #pragma once
 
-#include "cpu/simd/quant_block.h"
+#include "cpu/types/q4_0.h"
 
 namespace ktray::KTRAY_ISA {
 
@@ -13,10 +13,8 @@ struct IQ4_NL {
 
   static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
     block.step = tile.read_half(0);
-    block.scales[0] = kOne;
-    Words nibbles[4], codes[8];
-    tile.read(2, nibbles);
-    split_nibbles(nibbles, codes);
+    Words codes[8];
+    Q4_0::read_codes(tile, 2, codes);
     Levels(kCodebook.levels, Block::kZero).translate(codes);
     block.put(0, codes);
   }

@@ -10,7 +10,8 @@
 namespace ktray::KTRAY_ISA {
 
 struct Q2_K {
-  using Block = QuantBlock<QuantShape{.size = 256, .group = 16, .max_code = 12, .has_mins = true, .is_signed = false}>;
+  using Block = QuantBlock<QuantShape{
+      .size = 256, .group = 16, .max_code = 12, .has_mins = true, .is_signed = false, .folds_to_byte = true}>;
   static constexpr int kId = 10;
   static constexpr int kBytes = 84;
 

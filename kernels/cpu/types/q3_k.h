@@ -12,18 +12,19 @@
 namespace ktray::KTRAY_ISA {
 
 struct Q3_K {
-  using Block = QuantBlock<QuantShape{.size = 256, .group = 16, .max_code = 7, .zero = 4}>;
+  using Block = QuantBlock<QuantShape{.size = 256, .group = 16, .max_code = 7, .zero = 4, .folds_to_byte = true}>;
   static constexpr int kId = 11;
   static constexpr int kBytes = 110;
 
+  // The step and the scales are negated, so that the largest product of a scale and a code is -128 and not 128.
   static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
     Words tail[4], scales[3];
     tile.read(94, tail);
-    block.step = low_halves(tail[3] >> 16);
+    block.step = -low_halves(tail[3] >> 16);
     KTRAY_UNROLL for (int word = 0; word < 3; ++word) scales[word] = tail[word] >> 16 | tail[word + 1] << 16;
     KTRAY_UNROLL for (int quad = 0; quad < 4; ++quad) {
       const Words low = scales[quad % 2] >> quad / 2 * 4 & bytes_of(0x0f);
-      block.scales[quad] = add_to_bytes(low | (shift(scales[2], 2 * quad, 4) & bytes_of(0x30)), -32);
+      block.scales[quad] = Words(32 - Bytes(low | (shift(scales[2], 2 * quad, 4) & bytes_of(0x30))));
     }
 
     Words tops[8];

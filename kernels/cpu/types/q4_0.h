@@ -12,11 +12,15 @@ struct Q4_0 {
 
   static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
     block.step = tile.read_half(0);
-    block.scales[0] = kOne;
-    Words nibbles[4], codes[8];
-    tile.read(2, nibbles);
-    split_nibbles(nibbles, codes);
+    Words codes[8];
+    read_codes(tile, 2, codes);
     block.put(0, codes);
+  }
+
+  static KTRAY_INLINE void read_codes(const Tile& tile, int offset, Words (&codes)[8]) {
+    Words nibbles[4];
+    tile.read(offset, nibbles);
+    split_nibbles(nibbles, codes);
   }
 };
 

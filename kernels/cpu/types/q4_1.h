@@ -1,7 +1,7 @@
 // Q4_1: a float16 step and the float16 weight of code 0, then codes as in Q4_0.
 #pragma once
 
-#include "cpu/simd/quant_block.h"
+#include "cpu/types/q4_0.h"
 
 namespace ktray::KTRAY_ISA {
 
@@ -11,14 +11,19 @@ struct Q4_1 {
   static constexpr int kBytes = 20;
 
   static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
-    Words head[4], nibbles[4], codes[8];
+    decode_head(tile, block);
+    Words codes[8];
+    Q4_0::read_codes(tile, 4, codes);
+    block.put(0, codes);
+  }
+
+  // Returns the word after the two floats.
+  static KTRAY_INLINE Words decode_head(const Tile& tile, auto& block) {
+    Words head[4];
     tile.peek(0, head);
     block.step = low_halves(head[0]);
     block.min_step = -low_halves(head[0] >> 16);
-    block.scales[0] = block.mins[0] = kOne;
-    tile.read(4, nibbles);
-    split_nibbles(nibbles, codes);
-    block.put(0, codes);
+    return head[1];
   }
 };
 

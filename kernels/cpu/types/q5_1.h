@@ -1,6 +1,7 @@
 // Q5_1: a float16 step and the float16 weight of code 0, then codes as in Q5_0.
 #pragma once
 
+#include "cpu/types/q4_1.h"
 #include "cpu/types/q5_0.h"
 
 namespace ktray::KTRAY_ISA {
@@ -11,12 +12,7 @@ struct Q5_1 {
   static constexpr int kBytes = 24;
 
   static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
-    Words head[4];
-    tile.peek(0, head);
-    block.step = low_halves(head[0]);
-    block.min_step = -low_halves(head[0] >> 16);
-    block.scales[0] = block.mins[0] = kOne;
-    Q5_0::decode_codes(tile, 8, head[1], block);
+    Q5_0::decode_codes(tile, 8, Q4_1::decode_head(tile, block), block);
   }
 };
 

@@ -12,7 +12,6 @@ struct Q8_0 {
 
   static KTRAY_INLINE void decode(const Tile& tile, auto& block) {
     block.step = tile.read_half(0);
-    block.scales[0] = kOne;
     Words codes[8];
     tile.read(2, codes);
     KTRAY_UNROLL for (Words& quad : codes) quad ^= bytes_of(128);
