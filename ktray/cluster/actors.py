@@ -17,6 +17,7 @@ from ktray.cluster.reporter import Reporter
 from ktray.errors import UnavailableError
 from ktray.exchange.link import Link
 from ktray.exchange.mailbox import Layout, Mailbox
+from ktray.exchange.steps import StepChannel, channel_layouts
 from ktray.experts.calls import ExpertAnswer, ExpertCall
 from ktray.experts.relay import Relay
 from ktray.experts.shard import ExpertShard
@@ -26,6 +27,8 @@ from ktray.messages.progress import Note, Progress
 from ktray.messages.rates import Rates
 from ktray.messages.step import StepPlan, StepResult
 from ktray.planner.plan import DeploymentPlan
+
+DEVICE_THREAD = "device"  # a stage's concurrency group
 
 
 class KVCacheManager(PagePool):
@@ -67,7 +70,7 @@ class ShardActor(MailboxHolder):
 
 
 class StageActor(MailboxHolder):
-    """Synchronous and called by the engine alone, which is what keeps its steps in order."""
+    """One thread does everything on the device, `run` in the end. Others answer calls meanwhile."""
 
     def __init__(self, plan: DeploymentPlan, index: int) -> None:
         super().__init__()
@@ -84,12 +87,14 @@ class StageActor(MailboxHolder):
             if not shared:
                 self._relays.append(Relay(mailbox, partial(_call_remote_shard, shard)))
 
+    @ray.method(concurrency_group=DEVICE_THREAD)
     def load(self, report: Reporter) -> None:
         from ktray.stage.stage import Stage  # the engine imports this module too, and needs no torch
 
         task = f"Loading stage {self._index}"
         self._stage = Stage(self._plan, self._index, self._mailboxes, lambda done: report(Progress(task, done)))
 
+    @ray.method(concurrency_group=DEVICE_THREAD)
     def attach_experts(self, slices: list[SliceFile | None], report: Reporter) -> Rates:
         rates = self._stage.device.exchange.attach(slices)
         for note in self._stage.device.exchange.notes:
@@ -112,27 +117,40 @@ class StageActor(MailboxHolder):
         return True
 
     def accept_link(self) -> None:
-        self._stage.link_in = Link([*self.accepted.values()])
+        self._stage.link_in = Link(self._accepted_as("link"))
 
-    def pin(self) -> None:
-        """Last of all, since threads that start later inherit the calling thread's CPU."""
+    def accept_channel(self, shared: bool) -> None:
+        """If the engine shares no memory with the stage, every step comes as a call."""
+        from ktray.stage.loop import StepLoop
+
+        layouts = channel_layouts(self._plan.steps_in_flight)
+        channel = StepChannel(self._accepted_as("channel") if shared else [*map(Mailbox, layouts)])
+        self._loop = StepLoop(self._stage, channel)
+
+    @ray.method(concurrency_group=DEVICE_THREAD)
+    def run(self) -> None:
+        """Never returns. Its error, or the actor's death, is how the engine learns of a failed step."""
+        # Only now, since threads that start later inherit the calling thread's CPU.
         if cpus := self._plan.stages[self._index].cpus:
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(0, cpus[:1])
+        self._loop.run()
 
     @ray.method(num_returns=2)
     def step(
         self, data: bytes, residual: np.ndarray | None, *sampled: StepResult
     ) -> tuple[StepResult, np.ndarray | None]:
         """Two objects, so that the engine never fetches the residual stream."""
-        plan = StepPlan.decode(data)
-        return self._stage.step(plan, residual, dict(zip(plan.source_steps, sampled, strict=False)))
+        return self._loop.call(StepPlan.decode(data), residual, sampled)
 
     def gpu_bytes(self) -> int:
         import torch
 
         gpu = self._plan.stages[self._index].gpu
         return max(0, gpu.free_bytes - torch.cuda.mem_get_info()[0]) if gpu else 0
+
+    def _accepted_as(self, kind: str) -> list[Mailbox]:
+        return [mailbox for name, mailbox in self.accepted.items() if name.startswith(kind)]
 
     def _offer(self, peer: Any, name: str, layout: Layout) -> tuple[Mailbox, bool]:
         return self.offer(peer, name, layout) if self._plan.settings.shared_memory else (Mailbox(layout), False)

@@ -91,7 +91,7 @@ class EngineHandle:
 
     async def stats(self) -> dict[str, Any]:
         await self.limits()
-        return await _ask(self._handle.stats, None)  # it queues behind the steps in flight
+        return await _ask(self._handle.stats, None)  # a busy GPU may be slow to say what it holds
 
 
 async def _ask(method: Any, seconds: float | None) -> Any:

@@ -7,10 +7,11 @@ from typing import Any
 import ray
 from ray.util.placement_group import remove_placement_group
 
-from ktray.cluster.actors import KVCacheManager, ShardActor, StageActor
+from ktray.cluster.actors import DEVICE_THREAD, KVCacheManager, ShardActor, StageActor
 from ktray.cluster.failures import answer_of
 from ktray.cluster.placement import inside, plan_for, reserve
 from ktray.cluster.reporter import Reporter
+from ktray.cluster.stage_client import StageClient
 from ktray.errors import UnavailableError
 from ktray.messages.generation import EngineStats
 from ktray.messages.pages import PageGrant, PageOrder
@@ -30,8 +31,9 @@ class Replica:
         self._group = reserve(settings)
         self.actors: dict[str, Any] = {}  # by the name that errors use
         self._names: dict[Any, str] = {}
-        self._results: dict[int, ray.ObjectRef[StepResult]] = {}  # the last stage's, for the steps in flight
+        self._results: dict[int, ray.ObjectRef[StepResult]] = {}  # the last stage's, if it has no link
         self._linked: list[bool] = []  # whether each stage has a link to the next
+        self._clients: list[StageClient] = []
         self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -45,6 +47,8 @@ class Replica:
         """Removing the group ends every actor in it."""
         for watcher in self._watchers:
             watcher.cancel()
+        for client in self._clients:
+            client.close()
         remove_placement_group(self._group)
 
     async def stats(self) -> EngineStats:
@@ -59,7 +63,9 @@ class Replica:
         for text in (plan.summary(), *plan.notes):
             self._report(Note(text))
         self._manager = self._spawn("the KV-cache manager", KVCacheManager, plan.pages)
-        self._stages = [self._spawn(f"stage {i}", StageActor, plan, i) for i in range(len(plan.stages))]
+        # A thread for each step that may come as a call, and one for other calls.
+        threads = {"max_concurrency": plan.steps_in_flight + 1, "concurrency_groups": {DEVICE_THREAD: 1}}
+        self._stages = [self._spawn(f"stage {i}", StageActor, plan, i, **threads) for i in range(len(plan.stages))]
         self._shards = [
             self._spawn(f"expert shard {i}", ShardActor, plan, i, max_concurrency=2) for i in range(len(plan.shards))
         ]
@@ -74,14 +80,16 @@ class Replica:
         # One pair at a time, because the sender calls the receiver. The last link leads back to the first stage.
         for sender, receiver in zip(self._stages, self._stages[1:] + self._stages[:1], strict=True):
             self._linked += await self._call_all([sender], "link_to", None if sender is receiver else receiver)
-        await self._call_all(self._stages, "pin")
+        self._clients = [StageClient(self._names[stage], stage) for stage in self._stages]
+        await asyncio.gather(*(client.connect(plan) for client in self._clients))
         await self._call_all([*self.actors.values()], "__ray_ready__")
         self.engine = Engine(plan, self._run_step, self._order_pages)
         self._watchers = [asyncio.create_task(self._watch(actor)) for actor in self.actors.values()]
+        self._watchers += [asyncio.create_task(self._run_stage(stage)) for stage in self._stages]
 
     def _spawn(self, name: str, kind: type, *arguments: Any, **options: Any) -> Any:
         options = inside(self._group) | {"enable_task_events": False} | options
-        actor: Any = ray.remote(kind).options(**options).remote(*arguments)
+        actor: Any = ray.remote(**options)(kind).remote(*arguments)
         self.actors[name], self._names[actor] = actor, name
         return actor
 
@@ -103,16 +111,30 @@ class Replica:
         data, residual = plan.encode(), None
         results: list[Awaitable[StepResult]] = []
         sampled = [] if self._linked[-1] else [self._results[step] for step in plan.source_steps]
-        for index, stage in enumerate(self._stages):
-            result, output = stage.step.remote(data, residual, *sampled)
-            results.append(answer_of(self._names[stage], result))
-            residual, sampled = None if plan.is_decode and self._linked[index] else output, []
-        self._results[plan.step] = result
-        self._results.pop(plan.step - self.plan.steps_in_flight, None)
-        return _combine(results)
+        for client, stage, linked in zip(self._clients, self.plan.stages, self._linked, strict=True):
+            if client is self._clients[-1]:
+                gives_object = not linked
+            else:
+                gives_object = plan.hands_over_at(stage.layers.stop) and not (linked and plan.is_decode)
+            if residual or sampled or gives_object or not client.can_post(data):
+                result, output = client.call(data, residual, sampled)
+                results.append(answer_of(client.name, result))
+            else:
+                results.append(client.post(plan.step, data))
+            residual, sampled = output if gives_object else None, []
+        if not self._linked[-1]:
+            self._results[plan.step] = result
+            self._results.pop(plan.step - self.plan.steps_in_flight, None)
+        return results[0] if len(results) == 1 else _combine(results)
 
     def _order_pages(self, order: PageOrder) -> Awaitable[PageGrant]:
         return answer_of(self._names[self._manager], self._manager.fill.remote(order))
+
+    async def _run_stage(self, stage: Any) -> None:
+        try:
+            await self._call_all([stage], "run")
+        except UnavailableError as error:
+            self.engine.fail(str(error))
 
     async def _watch(self, actor: Any) -> None:
         """Finds a death even while no request is running."""

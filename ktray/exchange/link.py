@@ -1,4 +1,4 @@
-"""One-way hand-offs between stages: decode activations forward, and sampled tokens back to the first."""
+"""One-way hand-offs of some rows for each step, such as decode activations from one stage to the next."""
 
 from collections.abc import Sequence
 
@@ -35,6 +35,10 @@ class Link:
         mailbox, stamp = self._slot(step)
         mailbox.header.wait_for(stamp)
         return mailbox.arrays["rows"]
+
+    def peek(self, step: int) -> np.ndarray:
+        """Where that step's rows will be, without waiting for them."""
+        return self._slot(step)[0].arrays["rows"]
 
     def close(self) -> None:
         for heartbeat in self._heartbeats:

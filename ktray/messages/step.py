@@ -40,10 +40,22 @@ class Chunk:
 class StepPlan:
     step: int  # counts up from 0
     chunks: tuple[Chunk, ...]
+    # If not all of the model's. The stage that has the next layer keeps the residual stream, and a later step with
+    # the same chunks goes on from there. Only the step that ends the model samples.
+    layers: range | None = None
 
     @property
     def is_decode(self) -> bool:
-        return all(chunk.size == 1 for chunk in self.chunks)
+        return self.layers is None and all(chunk.size == 1 for chunk in self.chunks)
+
+    def layers_among(self, layers: range) -> range:
+        """Those that the step runs; there may be none."""
+        run = self.layers or layers
+        return range(max(run.start, layers.start), min(run.stop, layers.stop))
+
+    def hands_over_at(self, layer: int) -> bool:
+        """Whether a stage that begins with this layer gets the residual stream from the one before it."""
+        return layer > 0 and (self.layers is None or layer - 1 in self.layers)
 
     @property
     def source_steps(self) -> list[int]:

@@ -35,10 +35,11 @@ class Decoder:
             self._blocks.append((attend, feed_forward))
             progress(len(self._blocks) / len(layers))
 
-    def forward(self, inputs: Tensor, attention: Attention, experts: ExpertClient) -> Tensor:
-        """Tokens [T] on the first stage, else the residual stream [T, hidden], which is changed in place."""
-        residual = self._ops.embed(self._embedding, inputs, self._spec.embedding_scale) if self.is_first else inputs
-        for layer, (attend, feed_forward) in zip(self.layers, self._blocks, strict=True):
+    def forward(self, inputs: Tensor, layers: range, attention: Attention, experts: ExpertClient) -> Tensor:
+        """Tokens [T] before the model's first layer, else the residual stream [T, hidden], which changes in place."""
+        residual = inputs if layers.start else self._ops.embed(self._embedding, inputs, self._spec.embedding_scale)
+        for layer in layers:
+            attend, feed_forward = self._blocks[layer - self.layers.start]
             attend(residual, attention, layer - self.layers.start)
             feed_forward(residual, experts, layer)
         return residual

@@ -55,8 +55,8 @@ class DeploymentPlan:
 
     @property
     def steps_in_flight(self) -> int:
-        """One on each stage, and one queued behind the first so that no stage waits for a Ray call."""
-        return len(self.stages) + 1
+        """One on each stage and one behind them. A lone stage prepares that one early, so another is on its way."""
+        return max(3, len(self.stages) + 1)
 
     @property
     def captured_sequences(self) -> int:

@@ -11,6 +11,7 @@ from ktray.messages.pages import PageGrant, PageOrder
 from ktray.messages.step import StepCost, StepPlan, StepResult
 from ktray.planner.plan import DeploymentPlan
 from ktray.scheduler.micro_batches import MicroBatchAdvisor
+from ktray.scheduler.pacer import Pacer
 from ktray.scheduler.scheduler import Scheduler
 from ktray.scheduler.sequence import Sequence
 
@@ -31,7 +32,8 @@ class Engine:
     ) -> None:
         """`run_step` must have queued the step on every stage by the time that it returns."""
         self._plan, self._run_step, self._order_pages = plan, run_step, order_pages
-        self._scheduler = Scheduler(plan.pages, plan.max_tokens, plan.max_sequences)
+        pacer = Pacer(plan.model.layers, plan.host_expert_layers, plan.settings.max_stall)
+        self._scheduler = Scheduler(plan.pages, plan.max_tokens, plan.max_sequences, pacer)
         self._advisor = MicroBatchAdvisor(plan.model.routing, len(plan.host_expert_layers), plan.distinct_gpus)
         self._steps: deque[tuple[StepPlan, asyncio.Future[StepResult]]] = deque()
         self._listeners: dict[Sequence, asyncio.Event] = {}
@@ -131,7 +133,7 @@ class Engine:
             self._steps.append((step, self._watch(self._run_step(step))))
 
     def _finish(self, step: StepPlan, result: StepResult) -> None:
-        for sequence in self._scheduler.finish_step(result.tokens):
+        for sequence in self._scheduler.finish_step(result):
             if sequence in self._listeners:
                 self._listeners[sequence].set()
         if step.is_decode:

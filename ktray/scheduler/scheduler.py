@@ -1,29 +1,44 @@
 """Decides what each step computes. It does no I/O, and it has no phases.
 
 Every sequence has a count of computed tokens chasing its length, and a step hands out one budget of tokens.
-That covers chunked prefill, decode and recomputation after a preemption alike.
+That covers chunked prefill, decode and recomputation after a preemption alike. While streams are decoding, slow
+chunks go through the model a run of layers at a time, as the pacer says.
 """
 
 import itertools
 import math
 from collections import deque
+from dataclasses import dataclass, replace
 
 from ktray.messages.generation import Request
 from ktray.messages.pages import PageGrant, PageOrder
-from ktray.messages.step import Chunk, StepPlan, TokenSource
+from ktray.messages.step import Chunk, StepPlan, StepResult, TokenSource
+from ktray.scheduler.pacer import Pacer
 from ktray.scheduler.sequence import Sequence
+
+_Chunks = dict[Sequence, Chunk]
+
+
+@dataclass(frozen=True)
+class _Step:
+    plan: StepPlan
+    sequences: list[Sequence]  # one for each chunk
+    has_prompt: bool
 
 
 class Scheduler:
-    def __init__(self, pages: int, max_tokens: int, max_sequences: int) -> None:
-        self._max_tokens, self._max_sequences = max_tokens, max_sequences
+    def __init__(self, pages: int, max_tokens: int, max_sequences: int, pacer: Pacer) -> None:
+        self._max_tokens, self._max_sequences, self._pacer = max_tokens, max_sequences, pacer
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.free_pages = pages  # as of the last grant
         self.preemptions = 0
         self._leaving: list[Sequence] = []  # whose pages go back once no step names them
         self._ordered: dict[int, Sequence] | None = None  # while an order is out
-        self._in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
+        self._in_flight: deque[_Step] = deque()
+        # Chunks that are part of the way through the model. A stage has room for one step's, so other prompts wait.
+        self._paused: _Chunks = {}
+        self._next_layer = 0
         self._numbers = itertools.count()
         self._next_step = 0
 
@@ -44,12 +59,12 @@ class Scheduler:
         if self._ordered is not None:
             return None
         self._preempt_if_stuck()
-        released = [sequence for sequence in self._leaving if not sequence.steps_in_flight]
+        released = [sequence for sequence in self._leaving if self._is_settled(sequence)]
         for sequence in released:
             self._leaving.remove(sequence)
             sequence.forget_pages()
         # A preempted sequence holds up the queue behind it until its last step has returned.
-        settled = itertools.takewhile(lambda sequence: not sequence.steps_in_flight, self.waiting)
+        settled = itertools.takewhile(self._is_settled, self.waiting)
         admitted = itertools.islice(settled, self._max_sequences - len(self.running))
         wanting = [sequence for sequence in (*self.running, *admitted) if sequence.pages_wanted > 0]
         if not released and (not wanting or wanting[0].pages_wanted > self.free_pages):
@@ -71,36 +86,91 @@ class Scheduler:
         self.free_pages, self._ordered = grant.free, None
 
     def schedule(self, micro_batches: int = 1) -> StepPlan | None:
-        """Decoding sequences go first, so that a long prompt delays a stream by one chunk at most."""
-        ready = [sequence for sequence in self.running if sequence.runnable]
-        decoding = sorted((s for s in ready if s.uncomputed == 1), key=lambda sequence: sequence.last_step)
-        chosen = decoding[: math.ceil(len(decoding) / micro_batches)] + [s for s in ready if s.uncomputed > 1]
-        chunks: list[Chunk] = []
-        budget, sampled = self._max_tokens, 0
-        for sequence in chosen:
-            if budget:
-                chunk = sequence.take_chunk(min(sequence.runnable, budget), TokenSource(self._next_step, sampled))
-                chunks.append(chunk)
-                budget -= chunk.size
-                sampled += chunk.sampling is not None
-        if not chunks:
-            return None
-        plan = StepPlan(self._next_step, tuple(chunks))
-        self._next_step += 1
-        self._in_flight.append((plan, chosen[: len(chunks)]))
-        return plan
+        if not any(sequence in self.running for sequence in self._paused):
+            self._paused, self._next_layer = {}, 0
+        streams = [sequence for sequence in self.running if sequence.uncomputed == 1]
+        prompts = [sequence for sequence in self.running if sequence.uncomputed > 1 and sequence.runnable]
+        if not streams:
+            self._pacer.forgive()
+            return self._start_prompts(self._paused or self._fill(prompts), self._pacer.layers[self._next_layer :])
 
-    def finish_step(self, tokens: tuple[int, ...]) -> list[Sequence]:
-        """Takes what the oldest step in flight sampled, and returns the sequences that it sampled for."""
-        plan, sequences = self._in_flight.popleft()
-        for sequence in sequences:
+        ready = sorted((stream for stream in streams if stream.runnable), key=lambda stream: stream.last_step)
+        turn = ready[: math.ceil(len(ready) / micro_batches)]
+        if (prompts or self._paused) and not (ready and self._pacer.owes_streams):
+            stalled = max((stream.stalled for stream in ready), default=0.0)
+            if plan := self._start_mixed(turn, prompts, streams, stalled):
+                return plan
+            if not stalled:
+                return self._start_run(self._paused or self._fill(prompts), streams)
+        if not turn:
+            return None
+        chunks = self._fill(turn)
+        self._pacer.start_decode(len(chunks) / len(ready))
+        return self._start(chunks, self._pacer.layers, has_prompt=False)
+
+    def finish_step(self, result: StepResult) -> list[Sequence]:
+        """Takes the result of the oldest step in flight, and returns the sequences that it sampled for."""
+        step = self._in_flight.popleft()
+        self._pacer.observe(step.plan, result.cost.seconds, step.has_prompt)
+        for sequence in step.sequences:
             sequence.steps_in_flight -= 1
-        sampled = [sequence for sequence, chunk in zip(sequences, plan.chunks, strict=True) if chunk.sampling]
-        for sequence, token in zip(sampled, tokens, strict=True):
+        sampled = [sequence for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True) if chunk.sampling]
+        for sequence, token in zip(sampled, result.tokens, strict=True):
             sequence.accept(token)
             if sequence.finish_reason:
                 self.remove(sequence)
         return sampled
+
+    def _fill(self, sequences: list[Sequence]) -> _Chunks:
+        """Hands out one step's tokens, in this order."""
+        chunks, budget = {}, self._max_tokens
+        for sequence in sequences:
+            if budget:
+                chunks[sequence] = sequence.next_chunk(min(sequence.runnable, budget))
+                budget -= chunks[sequence].size
+        return chunks
+
+    def _start_mixed(
+        self, turn: list[Sequence], prompts: list[Sequence], streams: list[Sequence], stalled: float
+    ) -> StepPlan | None:
+        """One step for streams and prompts, which reads each expert once for both, if it is quick enough."""
+        if self._paused:
+            return None
+        chunks = self._fill(turn + prompts)
+        seconds = self._pacer.whole_seconds([*chunks.values()])
+        if len(chunks) <= len(turn) or not self._pacer.allows(stalled + seconds):
+            return None
+        for stream in streams:
+            stream.stalled += seconds
+        return self._start_prompts(chunks, self._pacer.layers)
+
+    def _start_run(self, chunks: _Chunks, streams: list[Sequence]) -> StepPlan | None:
+        for stream in streams:
+            stream.stalled = math.inf  # a run may use up all that is allowed
+        return self._start_prompts(chunks, self._pacer.start_run(self._next_step, [*chunks.values()], self._next_layer))
+
+    def _start_prompts(self, chunks: _Chunks, layers: range) -> StepPlan | None:
+        self._paused, self._next_layer = (chunks, layers.stop) if layers.stop in self._pacer.layers else ({}, 0)
+        return self._start(chunks, layers, has_prompt=True) if chunks else None
+
+    def _start(self, chunks: _Chunks, layers: range, has_prompt: bool) -> StepPlan:
+        if layers.stop in self._pacer.layers:
+            chunks = {sequence: replace(chunk, sampling=None) for sequence, chunk in chunks.items()}
+        else:
+            sampled = 0
+            for sequence, chunk in chunks.items():
+                sequence.advance(chunk, TokenSource(self._next_step, sampled))
+                sampled += chunk.sampling is not None
+        for sequence in chunks:
+            sequence.steps_in_flight += 1
+        plan = StepPlan(self._next_step, (*chunks.values(),), None if layers == self._pacer.layers else layers)
+        self._next_step += 1
+        self._in_flight.append(_Step(plan, [*chunks], has_prompt))
+        return plan
+
+    def _is_settled(self, sequence: Sequence) -> bool:
+        """Whether no step names its pages, or is going to."""
+        return not sequence.steps_in_flight and sequence not in self._paused
 
     def _preempt_if_stuck(self) -> None:
         """The youngest makes way for an older one. The oldest always finishes, since any request fits the pool."""

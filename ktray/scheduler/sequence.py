@@ -20,6 +20,7 @@ class Sequence:
         self.computed = 0  # tokens whose KV exists, or is being made by a step in flight
         self.steps_in_flight = 0
         self.last_step = -1
+        self.stalled = 0.0  # estimated seconds of others' prompts that were scheduled after its last step
         self._unseen: list[TokenSource] = []  # tokens being sampled, which follow `tokens`
         self._final_length = len(request.prompt) + request.max_tokens
 
@@ -40,15 +41,17 @@ class Sequence:
     def pages_wanted(self) -> int:
         return pages_for(min(self.length + _LOOKAHEAD, self._final_length - 1)) - len(self.pages)
 
-    def take_chunk(self, size: int, sample_as: TokenSource) -> Chunk:
-        start, self.computed = self.computed, self.computed + size
-        tokens = self._unseen[-1] if self._unseen else tuple(self.tokens[start : self.computed])
-        sampling = self.request.sampling if self.computed == self.length else None
-        if sampling:
+    def next_chunk(self, size: int) -> Chunk:
+        start, end = self.computed, self.computed + size
+        tokens = self._unseen[-1] if self._unseen else tuple(self.tokens[start:end])
+        return Chunk(tokens, start, self.pages[: pages_for(end)], self.request.sampling if end == self.length else None)
+
+    def advance(self, chunk: Chunk, sample_as: TokenSource) -> None:
+        """For when a step takes `chunk` to the end of the model."""
+        self.computed = chunk.end
+        if chunk.sampling:
             self._unseen.append(sample_as)
-        self.steps_in_flight += 1
-        self.last_step = sample_as.step
-        return Chunk(tokens, start, self.pages[: pages_for(self.computed)], sampling)
+        self.last_step, self.stalled = sample_as.step, 0.0
 
     def accept(self, token: int) -> None:
         """Steps that were already in flight overshoot a stop; their tokens are dropped."""

@@ -1,6 +1,7 @@
 """Runs a stage's layers: a decode batch by replaying a capture, anything else kernel by kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ktray.experts.client import ExpertClient
-from ktray.messages.step import Chunk
+from ktray.messages.step import StepPlan
 from ktray.models.decoder import Decoder
 from ktray.planner.plan import DeploymentPlan
 from ktray.stage.batch import captured_steps, largest_step, make_batch
@@ -23,40 +24,74 @@ class Runner:
         self._inputs = torch.zeros((plan.max_tokens, *shape), dtype=dtype, device=device.ops.device)
         on_gpu = self._inputs.is_cuda
         self._staged = torch.zeros_like(self._inputs, device="cpu").pin_memory() if on_gpu else self._inputs
+        self._kept = torch.empty((plan.max_tokens, plan.model.hidden), dtype=torch.float32, device=device.ops.device)
+        self._prepared: StepPlan | None = None
 
     def warm_up(self) -> None:
         """Captures every batch size, and on a GPU takes the memory of the largest step now instead of later."""
-        device, plan = self._device, self._plan
+        device, plan, layers = self._device, self._plan, self._decoder.layers
         if self._inputs.is_cuda:
             (chunk,) = largest_step(plan)
             device.attention.prepare(make_batch([chunk]), captured=False)
-            self._forward(chunk.size, device.own_experts, rows=[0] * plan.max_sequences)
+            self._forward(self._inputs[: chunk.size], layers, device.own_experts, rows=[0] * plan.max_sequences)
         for chunks in captured_steps(plan):
-            size = len(chunks)
+            inputs = self._inputs[: len(chunks)].zero_()
             device.attention.prepare(make_batch(chunks), captured=True)
-            self._inputs[:size] = 0
-            with device.exchange.step(captured=True, layers=self._decoder.layers):
-                self._forward(size, device.own_experts)
-                self._replays[size] = device.ops.capture(partial(self._forward, size, device.experts))
+            with device.exchange.step(captured=True, layers=layers):
+                self._forward(inputs, layers, device.own_experts)
+                self._replays[len(chunks)] = device.ops.capture(partial(self._forward, inputs, layers, device.experts))
 
-    def run(self, chunks: Sequence[Chunk], inputs: np.ndarray, rows: list[int]) -> Tensor:
-        """The residual stream, or on the last stage the logits of `rows`. Valid until the next call."""
-        device, tokens = self._device, len(inputs)
-        replay = self._replays.get(tokens) if tokens == len(chunks) else None
-        with device.exchange.step(captured=replay is not None, layers=self._decoder.layers):
-            self._staged.numpy()[:tokens] = inputs
-            if self._staged is not self._inputs:
-                self._inputs[:tokens].copy_(self._staged[:tokens], non_blocking=True)
-            device.attention.prepare(make_batch(chunks), captured=replay is not None)
+    def prepare(self, step: StepPlan) -> None:
+        """Does ahead of `run` what needs no input. The previous step may be running, if all of it is launched."""
+        if step is not self._prepared and step.layers_among(self._decoder.layers):
+            self._device.attention.prepare(make_batch(step.chunks), captured=self._replay(step) is not None)
+            self._prepared = step
+
+    @contextmanager
+    def run(self, step: StepPlan, inputs: np.ndarray | None, rows: list[int]) -> Iterator[Tensor]:
+        """Launches the step's layers, on the kept residual stream if there are no `inputs`.
+
+        Yields the residual stream, or after the model's last layer the logits of `rows`, valid until the next step.
+        The device may still be at work on them: launch what is to follow inside, and leaving waits for all of it.
+        """
+        layers, replay = step.layers_among(self._decoder.layers), self._replay(step)
+        self.prepare(step)
+        with self._device.exchange.step(captured=replay is not None, layers=layers):
+            values = self._kept[: sum(chunk.size for chunk in step.chunks)] if inputs is None else self._upload(inputs)
             if replay is None:
-                return self._forward(tokens, device.experts, rows)
-            result = replay()
-            return result[rows] if self._decoder.is_last and len(rows) < tokens else result
+                output = self._forward(values, layers, self._device.experts, rows)
+            elif self._decoder.is_last and len(rows) < len(values):
+                output = _select(replay(), rows)
+            else:
+                output = replay()
+            if layers.stop < self._decoder.layers.stop and inputs is not None:
+                self._kept[: len(output)].copy_(output)
+            yield output
 
-    def _forward(self, tokens: int, experts: ExpertClient, rows: list[int] | None = None) -> Tensor:
-        residual = self._decoder.forward(self._inputs[:tokens], self._device.attention, experts)
-        if not self._decoder.is_last:
+    def keep(self, residual: np.ndarray) -> None:
+        """For a later step, which begins with this stage's first layer."""
+        tokens = len(residual)
+        self._staged.numpy()[:tokens] = residual
+        self._kept[:tokens].copy_(self._staged[:tokens])
+
+    def _replay(self, step: StepPlan) -> Callable[[], Tensor] | None:
+        return self._replays.get(len(step.chunks)) if step.is_decode else None
+
+    def _upload(self, inputs: np.ndarray) -> Tensor:
+        tokens = len(inputs)
+        self._staged.numpy()[:tokens] = inputs
+        values = self._inputs[:tokens]
+        return values.copy_(self._staged[:tokens], non_blocking=True) if values.is_cuda else values
+
+    def _forward(self, inputs: Tensor, layers: range, experts: ExpertClient, rows: list[int] | None = None) -> Tensor:
+        residual = self._decoder.forward(inputs, layers, self._device.attention, experts)
+        if layers.stop < self._plan.model.layers:
             return residual
         if rows == []:
             return residual.new_empty(0, self._plan.model.vocab_size)
-        return self._decoder.logits(residual if rows is None else residual[rows])
+        return self._decoder.logits(residual if rows is None else _select(residual, rows))
+
+
+def _select(values: Tensor, rows: list[int]) -> Tensor:
+    """Indexing by the list itself would wait for the device."""
+    return values[torch.tensor(rows, dtype=torch.int64).to(values.device, non_blocking=True)]

@@ -2,13 +2,15 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ktray.exchange.link import Link
 from ktray.exchange.mailbox import Mailbox
-from ktray.messages.step import Chunk, StepCost, StepPlan, StepResult, TokenSource
+from ktray.messages.step import StepCost, StepPlan, StepResult, TokenSource
 from ktray.models.decoder import Decoder
 from ktray.planner.plan import DeploymentPlan
 from ktray.stage.device import open_device, with_experts
@@ -31,39 +33,63 @@ class Stage:
         self._decoder = Decoder(model, layers, self.device.ops, lambda done: progress(share + (1 - share) * done))
         self.runner = Runner(plan, self._decoder, self.device)
         self.runner.warm_up()
+        shape, dtype = ((), torch.int32) if self._decoder.is_last else ((plan.model.hidden,), torch.float32)
+        on_gpu = plan.stages[index].gpu is not None
+        self._fetched = torch.zeros((plan.max_sequences, *shape), dtype=dtype, pin_memory=on_gpu)
         self.link_in: Link | None = None
         self.link_out: Link | None = None
 
     def step(
-        self, plan: StepPlan, residual: np.ndarray | None, sampled: Mapping[int, StepResult]
+        self,
+        plan: StepPlan,
+        residual: np.ndarray | None,
+        sampled: Mapping[int, StepResult],
+        upcoming: Callable[[], StepPlan | None],
     ) -> tuple[StepResult, np.ndarray | None]:
         """Takes and returns the residual stream, unless it goes through a link, as that of a decode step may.
 
-        A first stage without a link finds the results that `plan` refers to in `sampled`.
+        A first stage without a link finds the results that `plan` refers to in `sampled`. `upcoming` gives the next
+        step's plan if it has arrived, so that it is prepared while the device works on this one.
         """
-        if self._decoder.is_first:
-            inputs = self._tokens(plan, sampled)
-        elif residual is not None:
-            inputs = residual
-        else:
-            assert self.link_in
-            inputs = self.link_in.receive(plan.step)[: len(plan.chunks)]
+        layers, is_last = plan.layers_among(self._decoder.layers), self._decoder.is_last
+        if not layers:
+            if residual is not None:
+                self.runner.keep(residual)
+            return StepResult((), StepCost()), None
 
-        start, before = time.perf_counter(), self.device.exchange.cost()
-        outputs = self._compute(plan.chunks, inputs)
-        cost = StepCost(time.perf_counter() - start) + self.device.exchange.cost() - before
+        self.runner.prepare(plan)
+        ends = itertools.accumulate(chunk.size for chunk in plan.chunks)
+        rows = [end - 1 for end, chunk in zip(ends, plan.chunks, strict=True) if chunk.sampling]
+        before = self.device.exchange.cost()
+        inputs = self._inputs(plan, residual, sampled) if layers.start == 0 or plan.is_decode else residual
 
-        is_last = self._decoder.is_last
-        result = StepResult(tuple(outputs.tolist()) if is_last else (), cost)
-        if self.link_out and (is_last or plan.is_decode):
-            self.link_out.send(plan.step, outputs)
-            return result, None
-        return result, None if is_last else outputs
+        start = time.perf_counter()
+        with self.runner.run(plan, inputs, rows) as output:
+            fetched = self._fetch(plan, output)
+            if following := upcoming():
+                self.runner.prepare(following)
+        seconds = time.perf_counter() - start
+
+        if self.link_out and len(fetched):
+            self.link_out.send(plan.step, fetched)
+        cost = StepCost(seconds) + self.device.exchange.cost() - before
+        if is_last:
+            return StepResult(tuple(fetched.tolist()), cost), None
+        passes_on = plan.hands_over_at(self._decoder.layers.stop) and not (self.link_out and plan.is_decode)
+        return StepResult((), cost), output.to("cpu", copy=True).numpy() if passes_on else None
 
     def close(self) -> None:
         self.device.exchange.close()
         if self.link_out:
             self.link_out.close()
+
+    def _inputs(self, plan: StepPlan, residual: np.ndarray | None, sampled: Mapping[int, StepResult]) -> np.ndarray:
+        if self._decoder.is_first:
+            return self._tokens(plan, sampled)
+        if residual is not None:
+            return residual
+        assert self.link_in
+        return self.link_in.receive(plan.step)[: len(plan.chunks)]
 
     def _tokens(self, plan: StepPlan, sampled: Mapping[int, StepResult]) -> np.ndarray:
         tokens: list[int] = []
@@ -75,12 +101,14 @@ class Stage:
                 tokens += source
         return np.array(tokens, np.int32)
 
-    def _compute(self, chunks: Sequence[Chunk], inputs: np.ndarray) -> np.ndarray:
-        """Sampled tokens on the last stage, else the residual stream."""
-        ends = itertools.accumulate(chunk.size for chunk in chunks)
-        output = self.runner.run(chunks, inputs, [end - 1 for end, c in zip(ends, chunks, strict=True) if c.sampling])
-        if not self._decoder.is_last:
-            return output.to("cpu", copy=True).numpy()
-        sampling = [chunk.sampling for chunk in chunks if chunk.sampling]
-        positions = [chunk.end for chunk in chunks if chunk.sampling]
-        return self.device.ops.sample(output, sampling, positions).cpu().numpy() if sampling else np.empty(0, np.int32)
+    def _fetch(self, plan: StepPlan, output: Tensor) -> np.ndarray:
+        """Starts to copy the step's sampled tokens to the host, or the residual stream that a link is to carry."""
+        if self._decoder.is_last:
+            sampling = [chunk.sampling for chunk in plan.chunks if chunk.sampling]
+            positions = [chunk.end for chunk in plan.chunks if chunk.sampling]
+            values = self.device.ops.sample(output, sampling, positions) if sampling else None
+        else:
+            values = output if self.link_out and plan.is_decode else None
+        if values is None:
+            return np.empty(0)
+        return self._fetched[: len(values)].copy_(values, non_blocking=True).numpy()

@@ -16,7 +16,7 @@ from ktray.exchange.mailbox import Mailbox
 from ktray.experts.relay import Relay
 from ktray.experts.shard import ExpertShard
 from ktray.kvcache.pool import PagePool
-from ktray.messages.step import Chunk, StepPlan
+from ktray.messages.step import Chunk, StepCost, StepPlan, StepResult
 from ktray.models.model import Model
 from ktray.planner.hardware import probe_hardware
 from ktray.planner.planner import make_plan
@@ -83,26 +83,40 @@ class Pipeline:
                 return [np.stack(rows) for rows in results]
             values = np.concatenate([chunk.tokens for chunk in chunks.values()])
             for stage in self.stages:
-                values = (
-                    stage.runner.run([*chunks.values()], values, [*range(len(values))]).to("cpu", copy=True).numpy()
-                )
+                with stage.runner.run(StepPlan(0, (*chunks.values(),)), values, [*range(len(values))]) as output:
+                    pass
+                values = output.to("cpu", copy=True).numpy()
             rows = iter(values)
             for i, chunk in chunks.items():
                 results[i] += itertools.islice(rows, chunk.size)
 
-    def run(self, scenario):
-        """Awaits `scenario(engine)`."""
-        pool, sampled = PagePool(self.plan.pages), {}
+    def step(self, plan, sampled, upcoming):
+        """On one stage after another."""
+        residual, cost = None, StepCost()
+        for stage in self.stages:
+            result, residual = stage.step(plan, residual, sampled, upcoming)
+            cost += result.cost
+        return StepResult(result.tokens, cost)
 
-        def step(data):
-            plan, residual = StepPlan.decode(data), None
-            for stage in self.stages:
-                sampled[plan.step], residual = stage.step(plan, residual, sampled)
+    def run(self, scenario):
+        """Awaits `scenario(engine)`, and leaves the plans that the stages got in `steps`."""
+        pool, sampled, self.steps = PagePool(self.plan.pages), {}, []
+
+        def step(plan):
+            def upcoming():
+                return self.steps[plan.step + 1] if plan.step + 1 < len(self.steps) else None
+
+            assert len(sampled) == plan.step, "a stage runs nothing after a step that failed"
+            sampled[plan.step] = self.step(plan, sampled, upcoming)
             return sampled[plan.step]
 
         async def main(worker):
+            def run_step(plan):
+                self.steps.append(StepPlan.decode(plan.encode()))
+                return call(step, self.steps[-1])
+
             call = functools.partial(asyncio.get_running_loop().run_in_executor, worker)
-            self.engine = Engine(self.plan, lambda plan: call(step, plan.encode()), functools.partial(call, pool.fill))
+            self.engine = Engine(self.plan, run_step, functools.partial(call, pool.fill))
             return await scenario(self.engine)
 
         with ThreadPoolExecutor(1) as worker:
