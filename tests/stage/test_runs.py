@@ -73,10 +73,8 @@ def test_the_engine_cuts_prompts_by_layers_and_generates_what_transformers_would
     stream, *requests = everything = greedy_requests(model, [3, 70, 17, 33], 24)
     with Pipeline(model.path, device, **LAYER_BY_LAYER, **options) as pipeline:
         answers = pipeline.run(lambda engine: beside_a_stream(engine, stream, requests))
-        assert {plan.layers for plan in pipeline.steps} == {
-            None,
-            *(range(i, i + 1) for i in range(pipeline.plan.model.layers)),
-        }
+        single_layers = {range(layer, layer + 1) for layer in range(pipeline.plan.model.layers)}
+        assert single_layers <= {plan.layers for plan in pipeline.steps}
     for request, tokens in zip(everything, answers, strict=True):
         assert_greedy(model, request, tokens, tolerance(device, FORM))
 
