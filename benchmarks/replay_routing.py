@@ -22,6 +22,7 @@ from ktray.cli.bench.report import DecodeRow, decode_row
 from ktray.cli.bench.shapes import qwen3_30b
 from ktray.cli.bench.synthetic import write_model
 from ktray.cli.spawn import spawned_server
+from ktray.errors import KtrayError
 from ktray.weights.quant import F16
 from ktray.weights.weight import Weight
 
@@ -60,6 +61,8 @@ def main() -> None:
             if options.json:
                 options.json.write_text(json.dumps(results, default=asdict, indent=1))
             print_table(results)
+    except KtrayError as error:
+        raise SystemExit(str(error)) from None
     finally:
         options.model.unlink()
 

@@ -1,19 +1,26 @@
 """Runs `ktray serve` as a child process, on a free port."""
 
+import random
 import shutil
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ktray.errors import KtrayError
 
+# Above the ports of Ray's workers, and below those that Linux hands out. One of those could be taken by any of the
+# connections that Ray opens before the server listens.
+_PORTS = range(20000, 32768)
+
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise KtrayError(f"found no free port between {_PORTS[0]} and {_PORTS[-1]}")
 
 
 @contextmanager
