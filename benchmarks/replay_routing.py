@@ -74,10 +74,9 @@ def uniform_routing(shape: tuple[int, ...]) -> np.ndarray:
 def write_replay(path: Path, ids: np.ndarray, hidden: int, width: int) -> None:
     """A model of Qwen3's family in which token t chooses the experts `ids[t]` [layers, 8], and is followed by t + 1."""
     tokens, layers, _ = ids.shape
-    marks = np.full((tokens, layers, EXPERTS), -1, np.float32)
-    np.put_along_axis(marks, ids.astype(np.intp), 1, axis=2)
-    marks = marks.reshape(tokens, -1)
-    codes = np.random.default_rng(0).choice(np.float32([-1, 1]), (tokens, hidden - marks.shape[1]))
+    marks = np.full((tokens, layers * EXPERTS), -1, np.float32)
+    np.put_along_axis(marks.reshape(tokens, layers, EXPERTS), ids.astype(np.intp), 1, axis=2)
+    codes = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (tokens, hidden - marks.shape[1]))
     head = np.hstack([np.zeros_like(marks), np.roll(codes, 1, axis=0) * (LOGIT / codes.shape[1])])
     given = {
         "token_embd.weight": Weight.from_floats(np.hstack([marks, codes]) * EMBEDDING, F16),

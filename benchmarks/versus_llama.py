@@ -166,7 +166,7 @@ class Comparison:
     def _measure(self, url: str, name: str, prompt: int = 0, sequences: int = 0) -> None:
         tokens = 64 if sequences == 1 else 32
         report = measure(url, Workload([prompt] if prompt else [], [sequences] if sequences else [], tokens, repeats=3))
-        (row,) = [*report.prefill, *report.decode]
+        row = report.prefill[0] if prompt else report.decode[0]
         facts = {"gpu_bytes": self._free - gpu_free_bytes(), "rates": asdict(report.rates), "work": asdict(report.work)}
         self._record("ktray", {"row": name, "device": report.device} | asdict(row) | facts, _details(asdict(row)))
 
