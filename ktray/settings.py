@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
@@ -13,6 +13,13 @@ from ktray.errors import KtrayError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:.+)?", re.IGNORECASE)
 TOKEN_COUNTS = ("context_length", "kv_tokens", "chunk_size", "max_tokens")  # which may be written as 32k
+
+
+class CacheSize(NamedTuple):
+    """Bytes on each GPU, or else a share of the experts."""
+
+    bytes: int | None = None
+    share: float = 0.0
 
 
 class Settings(BaseModel):
@@ -139,6 +146,17 @@ class Settings(BaseModel):
             raise ValueError("every node needs at least one CPU")
         return text
 
+    @field_validator("gpu_expert_cache")
+    @classmethod
+    def _check_cache(cls, text: str | None) -> str | None:
+        if text is not None:
+            _parse_cache(text)
+        return text
+
+    @property
+    def cache_size(self) -> CacheSize | None:
+        return None if self.gpu_expert_cache is None else _parse_cache(self.gpu_expert_cache)
+
     @property
     def stage_count(self) -> int | None:
         return len(parse_counts(self.layer_split)) if self.layer_split else self.stages
@@ -167,6 +185,23 @@ def as_options(changes: Mapping[str, Any]) -> list[str]:
     """For a message. None means that the option is to be left out."""
     names = {f"--{name.replace('_', '-')}": value for name, value in changes.items()}
     return [f"no {name}" if v is None else name if v is True else f"{name} {v}" for name, v in names.items()]
+
+
+def parse_size(text: Any) -> int:
+    """Memory is sold in binary units, so GB means GiB."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([MGT])(?:I?B)?", str(text).strip().upper())
+    if not match:
+        raise ValueError("it must be a size with a unit, such as 24 GiB")
+    return int(float(match[1]) * 1024 ** (2 + "MGT".index(match[2])))
+
+
+def _parse_cache(text: str) -> CacheSize:
+    if (match := re.fullmatch(r"\s*(?:0|(\d{1,3}(?:\.\d+)?)\s*%)\s*", text)) and float(match[1] or 0) <= 100:
+        return CacheSize(share=float(match[1] or 0) / 100)
+    try:
+        return CacheSize(bytes=parse_size(text))
+    except ValueError:
+        raise ValueError("it must be a size such as 8GiB, a share up to 100%, or 0") from None
 
 
 def parse_counts(text: str) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from ktray.planner.speed import estimate_speed
 from ktray.settings import Settings, format_ranges
 from ktray.weights.locate import locate_headers
 
-_PARTS = ("weights", "experts", "kv", "workspaces", "overhead", "left")
+_PARTS = ("weights", "experts", "cache", "kv", "workspaces", "overhead", "left")
 
 
 def plan(
@@ -54,7 +54,8 @@ def describe(planner: Planner, plan: DeploymentPlan) -> dict[str, Any]:
     gpus = []
     for gpu, budget in zip(dict.fromkeys(s.gpu for s in plan.stages if s.gpu), memory.gpus, strict=True):
         layers = [layer for stage in plan.stages if stage.gpu == gpu for layer in stage.layers]
-        gpus.append(_sizes(budget) | {"card": gpu.name, "layers": layers})
+        cached = max(stage.cached_experts for stage in plan.stages if stage.gpu == gpu)
+        gpus.append(_sizes(budget) | {"card": gpu.name, "layers": layers, "cached_experts": cached})
     return {
         "model": plan.settings.served_name,
         "summary": plan.summary(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
@@ -67,7 +68,8 @@ class CpuExpertClient:
         yield
 
     def cost(self) -> StepCost:
-        return shard_cost(self._mailboxes)
+        cost = shard_cost(self._mailboxes)
+        return replace(cost, exchange_seconds=self._client.seconds - cost.expert_seconds) if self._mailboxes else cost
 
     def add_to(
         self, residual: Tensor, layer: int, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile

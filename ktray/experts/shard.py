@@ -1,20 +1,27 @@
 """One NUMA node's share of the routed experts, and the threads that serve it."""
 
 import contextlib
+import math
 import os
 import threading
+import timeit
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+
+import numpy as np
 
 from ktray import _native
 from ktray.errors import PlanError
 from ktray.exchange.mailbox import Layout, Mailbox
 from ktray.experts.calls import ExpertAnswer, ExpertCall, native_slots
 from ktray.experts.kernel import ExpertKernel
-from ktray.experts.slices import Expert, SliceFile, copy_experts, slice_expert
+from ktray.experts.slices import Expert, SliceFile, SliceMemory, slice_expert
 from ktray.messages.rates import Rates
 from ktray.weights.pages import drop_pages, read_in
+
+_MEASURING_SECONDS = 0.15
+_MEASURED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class ShardPlan:
     cpus: tuple[int, ...]  # one for each thread
     shares_cores: bool  # with a stage or another shard, so waiting threads must not spin
     layout: Layout  # of its mailboxes
+    expert_bytes: int  # of all shards together
     from_disk: bool = False  # experts stay in the mapped file, and are read when a token needs them
 
 
@@ -31,6 +39,7 @@ class ExpertShard:
     """Add the layers, then `serve`."""
 
     _server: _native.ExpertServer | None = None
+    _memory: SliceMemory | None = None
 
     def __init__(self, plan: ShardPlan) -> None:
         self._plan = plan
@@ -55,13 +64,16 @@ class ExpertShard:
             if not plan.from_disk:
                 read_in(chain(*experts))  # whole, since a slice is thousands of short pieces of the file
             if self._copies(experts):
-                held = copy_experts(held)
+                self._memory = self._memory or SliceMemory(plan.expert_bytes)
+                held = self._memory.copy(held)
         self._unfinished += held
 
     def finish_layer(self, layer: int) -> None:
         gate, up, down = zip(*self._unfinished, strict=True)
         self._kernel.add_layer(layer, gate, up, down)
-        self._unfinished = []
+        if self._memory:
+            self._memory.finish_layer(layer)
+        self._last, self._unfinished = (layer, self._unfinished), []
 
     def drop_file_pages(self, experts: Sequence[Expert]) -> None:
         """Call it once every shard has added them, so that the shards share one read."""
@@ -73,11 +85,23 @@ class ExpertShard:
 
     def measure(self) -> Rates:
         """Before `serve`, and at the same time as the other shards."""
-        return Rates()
+        if self._plan.from_disk:
+            return Rates()
+        with _running_on(self._plan.cpus[:1]):
+            return Rates(self._kernel.read_bandwidth(_MEASURING_SECONDS), self._operations_per_second())
+
+    def _operations_per_second(self) -> float:
+        """With every token choosing the same experts."""
+        (layer, experts), arrays = self._last, self._remote.arrays
+        tokens, top_k = min(_MEASURED_TOKENS, len(arrays["x"])), arrays["ids"].shape[1]
+        x = np.random.default_rng(0).standard_normal((tokens, arrays["x"].shape[1]), np.float32)
+        call = x, np.tile(np.arange(top_k, dtype=np.int32), (tokens, 1)), np.ones((tokens, top_k), np.float32)
+        seconds = min(timeit.repeat(lambda: self._kernel.run(layer, *call), number=1, repeat=2))
+        return 6 * tokens * sum(math.prod(expert.gate.shape) for expert in experts[:top_k]) / seconds
 
     def slice_file(self) -> SliceFile | None:
         """None if the experts are read from the model's file."""
-        return None
+        return self._memory.file() if self._memory else None
 
     def serve(self, mailboxes: Sequence[Mailbox]) -> None:
         self._mailboxes = [*mailboxes, self._remote]

@@ -4,8 +4,12 @@ So every node has the same share of the work whichever experts a token picks, an
 """
 
 import contextlib
+import itertools
 import math
 import mmap
+import os
+import secrets
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,31 +29,65 @@ class Expert(NamedTuple):
         return sum(weight.nbytes for weight in self)
 
 
+def piece_bounds(expert: Expert, shards: int) -> list[tuple[int, int]]:
+    """Where the intermediate dimension is cut: into whole blocks, so the last pieces may be empty."""
+    unit = math.lcm(expert.down.type.block_size, COLUMN_MULTIPLE)
+    each, remainder = divmod(expert.down.shape[1] // unit, shards)
+    return [*itertools.pairwise(unit * (i * each + min(i, remainder)) for i in range(shards + 1))]
+
+
+def slice_expert(expert: Expert, number: int, shard: int, shards: int) -> Expert:
+    """The pieces rotate with the expert's number, so that each shard gets the larger ones as often."""
+    start, stop = piece_bounds(expert, shards)[(shard + number) % shards]
+    return Expert(expert.gate[start:stop], expert.up[start:stop], expert.down.columns(start, stop))
+
+
 class SliceFile(NamedTuple):
     """How another process on the host finds a shard's copies."""
 
     path: str
+    name: str  # unique, since the path may mean something else to that process
+    offsets: dict[int, np.ndarray]  # for each layer, [experts, 3]: where the slices of gate, up and down begin
+
+    def map(self) -> np.ndarray:
+        """Read-only bytes. Raises `OSError` if this process cannot reach them."""
+        if self.name not in os.readlink(self.path):
+            raise OSError(f"{self.path} is not the shard's memory")
+        with open(self.path, "rb") as file:
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
 
 
-def slice_expert(expert: Expert, number: int, shard: int, shards: int) -> Expert:
-    """Whole blocks, perhaps none. The shards that get a block more rotate with the expert's number."""
-    unit = math.lcm(expert.down.type.block_size, COLUMN_MULTIPLE)
-    each, remainder = divmod(expert.down.shape[1] // unit, shards)
-    place = (shard + number) % shards
-    start, stop = (unit * (i * each + min(i, remainder)) for i in (place, place + 1))
-    return Expert(expert.gate[start:stop], expert.up[start:stop], expert.down.columns(start, stop))
+class SliceMemory:
+    """A shard's copies, in memory that a stage can map to stream from.
 
+    It is a file of no file system, so the size of /dev/shm does not limit it, and it cannot outlive its users.
+    """
 
-def copy_experts(experts: Sequence[Expert]) -> list[Expert]:
-    """Linux puts a page on the node of the thread that first touches it, which needs no `mbind`."""
-    memory = mmap.mmap(-1, max(1, sum(expert.size for expert in experts)), flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    free = np.frombuffer(memory, np.uint8)
+    def __init__(self, most_bytes: int) -> None:
+        """Only what is written takes memory."""
+        self._name = f"ktray-experts-{secrets.token_hex(8)}"
+        self._descriptor = os.memfd_create(self._name)
+        weakref.finalize(self, os.close, self._descriptor)
+        os.ftruncate(self._descriptor, most_bytes)
+        mapping = mmap.mmap(self._descriptor, most_bytes)
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._bytes, self._used = np.frombuffer(mapping, np.uint8), 0
+        self._unfinished: list[int] = []
+        self._offsets: dict[int, np.ndarray] = {}
 
-    def copy(weight: Weight) -> Weight:
-        nonlocal free
-        place, free = free[: weight.nbytes], free[weight.nbytes :]
-        return weight.copy_to(place)
+    def copy(self, experts: Sequence[Expert]) -> list[Expert]:
+        """Linux puts a page on the node of the thread that first touches it, which needs no `mbind`."""
+        return [Expert(*map(self._copy, expert)) for expert in experts]
 
-    return [Expert(*map(copy, expert)) for expert in experts]
+    def finish_layer(self, layer: int) -> None:
+        if self._unfinished:
+            self._offsets[layer], self._unfinished = np.reshape(self._unfinished, (-1, 3)), []
+
+    def file(self) -> SliceFile:
+        return SliceFile(f"/proc/{os.getpid()}/fd/{self._descriptor}", self._name, self._offsets)
+
+    def _copy(self, weight: Weight) -> Weight:
+        start, self._used = self._used, self._used + weight.nbytes
+        self._unfinished.append(start)
+        return weight.copy_to(self._bytes[start : self._used])

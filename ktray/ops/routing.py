@@ -26,6 +26,10 @@ class Routing:
     top_groups: int = 1
     group_terms: int = 1  # 1 or 2
 
+    def distinct_experts(self, tokens: float) -> float:
+        """How many the tokens choose on average, if each chooses at random."""
+        return self.experts * (1 - (1 - self.top_k / self.experts) ** tokens) if self.experts else 0
+
 
 def check_gpu_routing(routing: Routing) -> None:
     if routing.experts > MAX_GPU_EXPERTS:

@@ -46,8 +46,7 @@ class Hardware:
 
     @property
     def pinnable_bytes(self) -> int:
-        """Half is what WSL2 allows, and leaves any host room to breathe."""
-        return self.pinned_limit or self.memory_bytes // 2
+        return self.pinned_limit or self.memory_bytes
 
     def node_of(self, cpu: int) -> int:
         return next(index for index, node in enumerate(self.numa_nodes) if cpu in node)
@@ -68,13 +67,15 @@ def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
     nodes = sorted(filter(None, folders))
     totals = [re.search(r"MemTotal:\s*(\d+) kB", _read(folders[node] / "meminfo")) for node in nodes]
     cores = map(allowed_in, sys.glob("devices/system/cpu/cpu*/topology/thread_siblings_list"))
+    memory = _memory_limit(sys / "fs/cgroup")
     return Hardware(
         numa_nodes=tuple(nodes) or (tuple(sorted(allowed)),),
-        memory_bytes=_memory_limit(sys / "fs/cgroup"),
+        memory_bytes=memory,
         gpus=probe_gpus(),
         second_threads=frozenset(cpu for core in cores for cpu in core[1:]),
         cpu_quota=_cpu_quota(sys / "fs/cgroup"),
         node_bytes=tuple(int(total[1]) << 10 for total in totals if total) if all(totals) else (),
+        pinned_limit=memory // 2 if "microsoft" in os.uname().release.lower() else None,  # what WSL2 allows
         available_bytes=psutil.virtual_memory().available,
     )
 

@@ -9,17 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ktray.errors import PlanError
 from ktray.planner.hardware import Gpu, Hardware
-from ktray.settings import explain_problems
+from ktray.settings import explain_problems, parse_size
 
 _DRIVER_SHARE = 0.02  # of a card's memory, which no program gets
-
-
-def _memory(text: Any) -> int:
-    """Memory is sold in binary units, so GB means GiB."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([MGT])(?:I?B)?", str(text).strip().upper())
-    if not match:
-        raise ValueError("it must be a size with a unit, such as 24 GiB")
-    return int(float(match[1]) * 1024 ** (2 + "MGT".index(match[2])))
 
 
 def _bandwidth(text: Any) -> float:
@@ -29,7 +21,7 @@ def _bandwidth(text: Any) -> float:
     return float(match[1]) * {"G": 1e9, "T": 1e12}[match[2].upper()]
 
 
-_Memory = Annotated[int, BeforeValidator(_memory), Field(gt=0)]
+_Memory = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 _Bandwidth = Annotated[float, BeforeValidator(_bandwidth), Field(gt=0)]
 
 

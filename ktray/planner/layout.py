@@ -16,6 +16,7 @@ from ktray.planner.hardware import OLDEST_CAPABILITY, Gpu, Hardware
 from ktray.planner.layers import balanced_split, given_split
 from ktray.planner.memory import graph_bytes_per_layer, measure_plan, stage_base_bytes
 from ktray.planner.plan import DeploymentPlan, StagePlan
+from ktray.planner.spare import with_given_cache
 from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings, parse_counts, parse_ranges
 
@@ -30,13 +31,13 @@ def lay_out(settings: Settings, model: Model, hardware: Hardware, sizes: WeightS
         plan = _lay_out_on(cards, settings, model, hardware, sizes, pages)
         if settings.stage_count or len(cards) < 2:
             break
-        budgets = zip(cards, plan.stages, measure_plan(plan, sizes, hardware).gpus, strict=False)
+        budgets = zip(cards, plan.stages, measure_plan(plan, hardware).gpus, strict=False)
         full = [card for card, stage, budget in budgets if len(stage.layers) == 1 and budget.left < 0]
         if not full:
             break
         cards.remove(card := min(full, key=lambda card: card.free_bytes))
         notes.append(f"{_label(card, hardware)} is left out: its {format_bytes(card.free_bytes)} hold no layer")
-    return replace(plan, notes=(*notes, *plan.notes))
+    return with_given_cache(replace(plan, notes=(*notes, *plan.notes)))
 
 
 def _usable_cards(settings: Settings, hardware: Hardware) -> tuple[list[Gpu], list[str]]:
@@ -72,11 +73,11 @@ def _lay_out_on(
     if on_gpu and not gpus[0]:
         notes.append("no GPU is in use, so the experts of --gpu-expert-layers run on the CPU like the rest")
         on_gpu = ()
-    shards = []
+    shards, held = [], sum(size for layer, size in enumerate(sizes.experts) if layer not in on_gpu)
     for index, cpus in enumerate(cores.shards if len(on_gpu) < len(spec.moe_layers()) else ()):
         layout = call_layout(f"expert shard {index}", max_tokens, spec.hidden, spec.routing.top_k)
         layout = layout if cores.shared else replace(layout, spin=_OWN_CORE_SPIN)
-        shards.append(ShardPlan(index, len(cores.shards), cpus, cores.shared, layout, settings.experts_from_disk))
+        shards.append(ShardPlan(index, len(cores.shards), cpus, cores.shared, layout, held, settings.experts_from_disk))
 
     stage_cpus = tuple(dict.fromkeys(itertools.chain(*cores.shards)))
     plan = DeploymentPlan(

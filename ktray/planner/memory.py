@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from ktray.attention.spec import MlaSpec
 from ktray.attention.workspace import gpu_workspace_bytes, step_description_bytes
+from ktray.experts.sources import BOUNCE_BUFFERS, BOUNCE_BYTES
 from ktray.ops.expert_scratch import scratch_bytes
 from ktray.planner.hardware import Hardware
 from ktray.planner.plan import DeploymentPlan
-from ktray.planner.weights import WeightSizes
 
 _CUDA_CONTEXT = 640 << 20  # with its kernels
 _GRAPH_LAYER = 128 << 10  # of one captured batch size
+_BYTES_PER_TABLE_BYTE = 512  # of pinned memory, in the GPU's page tables
 # Before anything is loaded: Ray with the router and the engine, and then each further process.
 _SERVER, _SHARD, _CPU_STAGE, _GPU_STAGE = 1050 << 20, 70 << 20, 280 << 20, 1000 << 20
 
@@ -23,13 +24,14 @@ class Budget:
     capacity: int
     weights: int = 0
     experts: int = 0
+    cache: int = 0  # copies of experts
     kv: int = 0
     workspaces: int = 0
     overhead: int = 0  # CUDA contexts and graphs, or processes
 
     @property
     def used(self) -> int:
-        return self.weights + self.experts + self.kv + self.workspaces + self.overhead
+        return self.weights + self.experts + self.cache + self.kv + self.workspaces + self.overhead
 
     @property
     def left(self) -> int:
@@ -53,8 +55,8 @@ class Memory:
         return all(budget.left >= 0 for budget in self.limits)
 
 
-def measure_plan(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -> Memory:
-    nodes = _node_budgets(plan, sizes, hardware)
+def measure_plan(plan: DeploymentPlan, hardware: Hardware) -> Memory:
+    sizes, nodes = plan.sizes, _node_budgets(plan, hardware)
     host = Budget(
         "the host",
         hardware.memory_bytes,
@@ -74,6 +76,11 @@ def measure_plan(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -
         host.overhead += _GPU_STAGE if stage.gpu else _CPU_STAGE
         if stage.gpu:
             budget.overhead += _CUDA_CONTEXT + len(stage.layers) * graph_bytes_per_layer(plan)
+            held = sum(sizes.experts[layer] for layer in plan.host_layers_of(index)[: stage.pinned_layers])
+            pinned.experts += held
+            budget.cache += stage.cached_experts * plan.slot_bytes(index)
+            budget.workspaces += stage.stream_bytes
+            budget.overhead += held // _BYTES_PER_TABLE_BYTE
             staging = _staging_bytes(plan, index)
             host.workspaces += staging
             pinned.workspaces += staging + plan.settings.cuda_registration * sum(s.layout.size for s in plan.shards)
@@ -99,12 +106,13 @@ def workspace_bytes(plan: DeploymentPlan, stage: int) -> int:
     else:
         attending = (3 * attention.heads + 2 * attention.kv_heads) * attention.head_dim
     feeding = 3 * max(spec.shared_width, spec.dense_width if spec.dense_layers else 0)
-    per_token = 4 * (3 * spec.hidden + max(attending, feeding))
+    per_token = 4 * (4 * spec.hidden + max(attending, feeding))
     logits = 4 * spec.vocab_size * (stage == len(plan.stages) - 1)
     step = plan.max_tokens * per_token + plan.max_sequences * logits
     if plan.stages[stage].gpu:  # its captures share their memory
         captures = plan.captured_sequences * (per_token + logits)
-        for tokens in (plan.max_tokens, plan.captured_sequences) if plan.gpu_expert_layers else ():
+        computes = plan.gpu_expert_layers or plan.gpu_share(stage).computes
+        for tokens in (plan.max_tokens, plan.captured_sequences) if computes else ():
             step += scratch_bytes(tokens, spec.hidden, spec.expert_width, spec.routing.top_k)
         return step + captures + gpu_workspace_bytes(attention, plan.attention_limits(stage))
     # On the CPU, each capture keeps every tensor of every layer.
@@ -113,8 +121,8 @@ def workspace_bytes(plan: DeploymentPlan, stage: int) -> int:
     return step + sum(range(plan.captured_sequences + 1)) * (kept + logits)
 
 
-def _node_budgets(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) -> tuple[Budget, ...]:
-    spec, count = plan.model, len(plan.shards)
+def _node_budgets(plan: DeploymentPlan, hardware: Hardware) -> tuple[Budget, ...]:
+    spec, sizes, count = plan.model, plan.sizes, len(plan.shards)
     held = 0 if plan.settings.experts_from_disk else sum(sizes.experts[layer] for layer in plan.host_expert_layers)
     homes = [hardware.node_of(shard.cpus[0]) for shard in plan.shards]
     return tuple(
@@ -131,8 +139,10 @@ def _node_budgets(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware) 
 
 
 def _staging_bytes(plan: DeploymentPlan, stage: int) -> int:
-    """A GPU stage's own pinned buffers: for its input, for attention, and in place of unregistered mailboxes."""
+    """A GPU stage's own pinned buffers: for input and output, for attention, and in place of unpinned memory."""
     spec = plan.model
     inputs = 4 * plan.max_tokens * (spec.hidden if stage else 1)
     forwarded = 8 * plan.captured_sequences * (spec.hidden + spec.routing.top_k)
-    return inputs + forwarded + step_description_bytes(spec.attention, plan.attention_limits(stage))
+    outputs = 4 * plan.max_sequences * spec.hidden
+    bounced = BOUNCE_BUFFERS * BOUNCE_BYTES * plan.gpu_share(stage).computes
+    return inputs + outputs + forwarded + bounced + step_description_bytes(spec.attention, plan.attention_limits(stage))

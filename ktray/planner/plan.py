@@ -7,6 +7,7 @@ from ktray.attention.spec import PAGE_SIZE, AttentionLimits
 from ktray.exchange.link import link_layout
 from ktray.exchange.mailbox import Layout
 from ktray.experts.shard import ShardPlan
+from ktray.experts.sources import GpuShare
 from ktray.models.model import Model
 from ktray.models.spec import ModelSpec
 from ktray.planner.hardware import Gpu
@@ -21,7 +22,10 @@ class StagePlan:
     layers: range
     gpu: Gpu | None
     cpus: tuple[int, ...]  # of its thread pool, if it has no GPU
-    cached_experts: int = 0  # of each layer whose experts are in host memory
+    # For its layers whose experts are in host memory.
+    cached_experts: int = 0  # of each
+    stream_bytes: int = 0
+    pinned_layers: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,19 @@ class DeploymentPlan:
     def distinct_gpus(self) -> int:
         return len({stage.gpu for stage in self.stages if stage.gpu})
 
+    def host_layers_of(self, stage: int) -> list[int]:
+        return [layer for layer in self.host_expert_layers if layer in self.stages[stage].layers]
+
+    def slot_bytes(self, stage: int) -> int:
+        """What its cache needs for one expert of each layer."""
+        return sum(self.sizes.experts[layer] // self.model.routing.experts for layer in self.host_layers_of(stage))
+
+    def gpu_share(self, stage: int) -> GpuShare:
+        own, pieces = self.stages[stage], 1 if self.settings.experts_from_disk else len(self.shards)
+        return GpuShare(
+            self.model.routing, pieces, own.cached_experts, own.stream_bytes, own.pinned_layers, self.captured_sequences
+        )
+
     def open_model(self) -> Model:
         return Model(self.model_path, self.settings.rope_scaling)
 
@@ -101,6 +118,11 @@ class DeploymentPlan:
         parts = [f"{_counted(len(self.stages), 'stage')} on {devices}"]
         if threads := sum(len(shard.cpus) for shard in self.shards):
             parts.append(f"{_counted(len(self.shards), 'expert shard')} with {_counted(threads, 'thread')}")
+        elif self.gpu_expert_layers:
+            parts.append("all experts on the GPU")
+        experts = sum(self.sizes.experts[layer] for layer in self.host_expert_layers)
+        if cached := sum(stage.cached_experts * self.slot_bytes(i) for i, stage in enumerate(self.stages)):
+            parts.append(f"a GPU cache for {cached / experts:.0%} of their experts")
         return "; ".join([*parts, f"context {self.context_length}, KV pool {self.kv_tokens} tokens"])
 
 

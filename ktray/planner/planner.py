@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from ktray.planner.hardware import Hardware
 from ktray.planner.layout import lay_out
 from ktray.planner.memory import Memory, measure_plan
 from ktray.planner.plan import DeploymentPlan
+from ktray.planner.spare import spare_bytes, spend_spare
 from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings, as_options, format_ranges
 
@@ -46,10 +48,10 @@ class Planner:
             refusal = DoesNotFit("; ".join([*_shortfalls(memory), advice]))
             refusal.plan, refusal.way_out = plan, way_out
             raise refusal
-        return replace(plan, notes=(*plan.notes, *self._warnings(plan, memory)))
+        return spend_spare(replace(plan, notes=(*plan.notes, *self._warnings(plan, memory))), self.hardware)
 
     def memory(self, plan: DeploymentPlan) -> Memory:
-        return measure_plan(plan, self.sizes, self.hardware)
+        return measure_plan(plan, self.hardware)
 
     def _attempt(self, settings: Settings) -> DeploymentPlan:
         """It may not fit. Unless the pool's size is given, that shrinks as far as the context allows."""
@@ -62,6 +64,8 @@ class Planner:
                 "lower the first or raise the second"
             )
         pages = pages_for(kv_tokens or max(DEFAULT_KV_TOKENS, context or 0))
+        if whole := self._wholly_on_gpus(settings, pages):
+            return whole
         plan = self._lay_out(settings, pages)
         if settings.experts_from_disk and plan.host_expert_layers:
             check_from_disk(self.model.experts(plan.host_expert_layers[0]))
@@ -72,6 +76,17 @@ class Planner:
             return self._lay_out(settings, least)
         plan = self._lay_out(settings, pages)
         return replace(plan, notes=(*plan.notes, f"memory limits the KV pool to {plan.kv_tokens} tokens"))
+
+    def _wholly_on_gpus(self, settings: Settings, pages: int) -> DeploymentPlan | None:
+        """If the cache could hold every expert, there is no need for one, nor for shards."""
+        cache = settings.cache_size
+        if not self.hardware.gpus or settings.gpu_expert_layers or (cache and cache.bytes is None and cache.share < 1):
+            return None
+        every = format_ranges(range(self.model.spec.layers))
+        plan = self._lay_out(settings.model_copy(update={"gpu_expert_layers": every}), pages)
+        memory, most = self.memory(plan), math.inf if cache is None or cache.bytes is None else cache.bytes
+        roomy = all(spare_bytes(gpu) >= 0 and gpu.experts <= most for gpu in memory.gpus)
+        return replace(plan, settings=settings) if memory.gpus and memory.fits and roomy else None
 
     def _lay_out(self, settings: Settings, pages: int) -> DeploymentPlan:
         return lay_out(settings, self.model, self.hardware, self.sizes, pages)
@@ -109,6 +124,8 @@ class Planner:
         mild: list[dict[str, Any]] = []
         if settings.layer_split or settings.stages:
             mild.append({name: None for name in ("layer_split", "stages") if getattr(settings, name)})
+        if any(stage.cached_experts for stage in refused.stages):
+            mild.append({"gpu_expert_cache": None})
         if settings.gpu_expert_layers:
             mild.append({"gpu_expert_layers": None})
         mild += [{name: n} for name, n in (("chunk_size", 128), ("max_batch_size", 2)) if getattr(settings, name) > n]
@@ -133,6 +150,10 @@ class Planner:
                 f"{format_bytes(experts)} of experts are read from disk as tokens need them, with "
                 f"{format_bytes(memory.host.left)} of RAM to cache them: expect it to be slow"
             )
+        cache = plan.settings.cache_size
+        if cache and (cache.share or cache.bytes) and plan.shards and not any(s.cached_experts for s in plan.stages):
+            cause = "it is too small for one expert of each layer" if plan.distinct_gpus else "no GPU is in use"
+            yield f"--gpu-expert-cache {plan.settings.gpu_expert_cache} does nothing, as {cause}"
         if memory.host.used > (available := self.hardware.available_bytes or memory.host.used):
             yield (
                 f"the host needs {format_bytes(memory.host.used)}, but other programs leave only "

@@ -40,12 +40,14 @@ def estimate_speed(plan: DeploymentPlan, sizes: WeightSizes, hardware: Hardware,
     )
 
     held = sum(sizes.experts[layer] for layer in plan.host_expert_layers)
+    cached = [stage.cached_experts * plan.slot_bytes(index) for index, stage in enumerate(plan.stages)]
+    held -= sum(cached)  # as if routing were uniform; real routing hits more often
     missed = max(0, held - spare_host_bytes) if plan.settings.experts_from_disk else 0
     stages = 0.0
-    for stage in plan.stages:
+    for stage, in_cache in zip(plan.stages, cached, strict=True):
         layers = stage.layers
         read = sum(sizes.layers[layers.start : layers.stop]) + sizes.head * (stage is plan.stages[-1])
-        read += int(chosen * sum(sizes.experts[layer] for layer in plan.gpu_expert_layers if layer in layers))
+        read += int(chosen * (in_cache + sum(sizes.experts[i] for i in plan.gpu_expert_layers if i in layers)))
         if stage.gpu:
             stages += read / ((stage.gpu.bandwidth or _GPU) * _GPU_EFFICIENCY) + len(layers) * _GPU_LAYER
         else:

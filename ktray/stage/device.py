@@ -42,17 +42,22 @@ def open_device(plan: DeploymentPlan, stage: int, model: Model, mailboxes: list[
         raise PlanError(f"torch {torch.__version__} cannot use the GPU, as {cause}; {_NO_GPU_WAY_OUT}")
     try:
         from ktray.attention.flashinfer import FlashInferAttention
-        from ktray.experts.cuda_client import CudaExpertClient
+        from ktray.experts.gpu.exchange import GpuExchange
+        from ktray.experts.gpu.mailboxes import CudaMailboxes
+        from ktray.experts.gpu.probe import measure_gpu
         from ktray.ops.cuda import CudaOps
 
         gpu = CudaOps()
         # Routers become F32, and the key half of a fused latent projection may become F16.
         gpu.prepare({F32, F16, *model.types(plan.stages[stage].layers)})
+        rates = measure_gpu(gpu.device)
         attention = FlashInferAttention(gpu, spec, limits)
     except ModuleNotFoundError as error:
         raise PlanError(f"a GPU stage needs the package {error.name}; {_NO_GPU_WAY_OUT}") from None
-    experts = CudaExpertClient(mailboxes, plan.captured_sequences, plan.settings.cuda_registration)
-    return Device(gpu, attention, experts, experts)
+    shards = CudaMailboxes(mailboxes, plan.captured_sequences, plan.settings.cuda_registration, not plan.shares_cores)
+    in_host = {layer: model.experts(layer) for layer in plan.host_layers_of(stage)}
+    exchange = GpuExchange(gpu, shards, in_host, plan.gpu_share(stage), rates)
+    return Device(gpu, attention, exchange, exchange)
 
 
 def with_experts(device: Device, model: Model, layers: Sequence[int], progress: Callable[[float], None]) -> Device:

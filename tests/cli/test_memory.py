@@ -59,6 +59,7 @@ def test_planned_memory_is_within_a_tenth_of_the_peak(tmp_path, record_property,
     path = tmp_path / "model.gguf"
     write_synthetic(path, shape, layers)
     options = ["--device", device, "--stages", str(stages), "--numa-nodes", numa_layout(shards), "--kv-tokens", "1k"]
+    options += ["--gpu-expert-cache", "10%"] if device == "cuda" else []
     try:
         planned = json.loads(subprocess.check_output([*KTRAY, "plan", path, *options, "--json"]))
         with Server(path, *options) as server, ThreadPoolExecutor(1) as pool:

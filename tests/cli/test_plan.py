@@ -84,7 +84,7 @@ def test_a_stretched_context_that_the_pool_cuts_short_gets_a_note(r1):
 def test_the_table_shows_each_place_and_a_speed(r1):
     lines = run(r1, ONE_GPU, "--context-length", "128k", "--port", "1").stdout.splitlines()
     (gpu,) = [line.split() for line in lines if line.strip().startswith("GPU 0")]
-    assert (gpu[2], gpu[5]) == ("0-60", f"{131072 * 61 * 576 * 2 / GIB:.2f}")
+    assert (gpu[2], gpu[6]) == ("0-60", f"{131072 * 61 * 576 * 2 / GIB:.2f}")
     assert any("NUMA node 0" in line and "3-60" in line for line in lines)
     assert any("tok/s" in line for line in lines)
 

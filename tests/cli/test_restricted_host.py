@@ -34,7 +34,7 @@ def device(request):
 @pytest.fixture(scope="module")
 def server(model, device):
     options = ["--device", device, "--stages", 3, "--numa-nodes", numa_layout(2), "--micro-batches", 2]
-    options += ["--kv-tokens", 160, "--chunk-size", 16, "--max-batch-size", 3]
+    options += ["--kv-tokens", 160, "--chunk-size", 16, "--max-batch-size", 3, "--gpu-expert-cache", "25%"]
     with Server(model.path, *options, command=(sys.executable, deny_mbind.__file__, *KTRAY)) as server:
         yield server.wait_until_ready()
 

@@ -36,6 +36,8 @@ def test_stages_and_shards_on_two_nodes_match_transformers_until_a_shard_dies(de
         "chunk_size": 32,
         "kv_tokens": 512,
         "max_batch_size": 3,
+        "gpu_expert_cache": 0,
+        "expert_streaming": False,
     }
 
     async def scenario():

@@ -1,10 +1,8 @@
 import os
-from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
-import torch
 
 from ktray.exchange.mailbox import Mailbox, MailboxFailure
 from ktray.experts.calls import ExpertCall, call_layout
@@ -64,22 +62,3 @@ def test_a_relay_passes_on_the_failure_of_its_shard():
     with pytest.raises(MailboxFailure, match="expert shard 1 failed: its node is gone"):
         mailbox.header.wait()
     relay.close()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("register", [True, False])
-def test_a_silent_shard_does_not_leave_the_gpu_waiting(register):
-    from ktray.experts.cuda_client import CudaExpertClient
-
-    mailbox = Mailbox(replace(call_layout("expert shard 0", 1, 32, 1), patience=0.5))
-    x, ids = torch.ones(1, 32, device="cuda"), torch.zeros(1, 1, dtype=torch.int32, device="cuda")
-    client = CudaExpertClient([mailbox], 1, register)
-
-    def step():
-        with client.step(captured=True, layers=range(1)):
-            for layer in range(50):
-                client.add_to(x, layer, x, ids, x[:, :1], None)
-
-    with pytest.raises(MailboxFailure, match="expert shard 0 has died or stopped"):
-        step()
-    client.close()

@@ -30,7 +30,8 @@ def machine(*gpu_bytes, memory=64 * GIB):
 
 
 def plan(model, hardware, **options):
-    return make_plan(Settings(model="any", **options), model, hardware)
+    """What becomes of spare GPU memory has tests of its own."""
+    return make_plan(Settings(model="any", gpu_expert_cache="0", expert_streaming=False, **options), model, hardware)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,8 @@ def random_options(rng, layers, largest):
         "cuda_graphs": False,
         "cuda_registration": False,
         "micro_batches": rng.randint(1, 3),
+        "gpu_expert_cache": rng.choice(["0", "3%", "50%", "2GiB"]),
+        "expert_streaming": False,
     }
     return {name: value for name, value in options.items() if rng.random() < 0.4}
 

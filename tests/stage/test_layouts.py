@@ -11,6 +11,7 @@ from tests.support.tiny import tiny_model
 
 FORM = "safetensors"
 ROUNDING = 1e-3  # of sums taken in another order, which the float16 cache can magnify
+ON_THE_CPU = {"gpu_expert_cache": 0, "expert_streaming": False}  # so that every expert goes through the mailbox
 
 
 @pytest.fixture(params=["qwen3", "deepseek_v3"])
@@ -24,7 +25,7 @@ def device(request):
 
 
 def logits_with(model, device, **options):
-    with Pipeline(model.path, device, chunk_size=16, **options) as pipeline:
+    with Pipeline(model.path, device, chunk_size=16, **ON_THE_CPU | options) as pipeline:
         return pipeline.logits([random_tokens(model, 40)], prefill=25)[0]
 
 
@@ -62,7 +63,9 @@ def test_a_refused_registration_falls_back_to_copying(model):
         assert not driver.cuMemHostRegister(taken[0].address, taken[0].layout.size, 0)[0]
 
     expected = logits_with(model, "cuda", shards=2)
-    with Pipeline(model.path, "cuda", shards=2, chunk_size=16, before_stages=make_the_driver_refuse) as pipeline:
+    with Pipeline(
+        model.path, "cuda", shards=2, chunk_size=16, before_stages=make_the_driver_refuse, **ON_THE_CPU
+    ) as pipeline:
         (logits,) = pipeline.logits([tokens], prefill=25)
         assert "pinned buffer" in pipeline.stages[0].device.exchange.notes[0]
     driver.cuMemHostUnregister(taken[0].address)
@@ -73,10 +76,18 @@ def test_a_refused_registration_falls_back_to_copying(model):
 @pytest.mark.parametrize("form", [FORM, "gguf-quant"])
 @pytest.mark.parametrize(
     "options",
-    [{"gpu_expert_layers": "1"}, {"gpu_expert_layers": "0-3", "stages": 2}, {"cuda_graphs": False}],
+    [
+        {"gpu_expert_layers": "1"},
+        {"gpu_expert_layers": "0-3", "stages": 2},
+        {"gpu_expert_cache": None},
+        {"gpu_expert_cache": 0},
+        {"cuda_graphs": False},
+        {"cuda_registration": False, "shards": 2},
+        {"experts_from_disk": True, "shards": 2},
+    ],
     ids=str,
 )
-def test_experts_on_the_gpu_or_no_graphs_match_transformers(form, options):
+def test_experts_match_transformers_wherever_they_are(form, options):
     model = tiny_model("deepseek_v3", form)
     tokens = random_tokens(model, 90)
     with Pipeline(model.path, "cuda", chunk_size=48, **options) as pipeline:

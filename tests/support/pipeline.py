@@ -23,15 +23,20 @@ from ktray.planner.planner import make_plan
 from ktray.scheduler.engine import Engine
 from ktray.settings import parse_settings
 from ktray.stage.stage import Stage
-from tests.support.devices import numa_layout
+from tests.support.devices import numa_layout, share_evenly
 
 _hardware = functools.cache(probe_hardware)
 
 
 class Pipeline:
     def __init__(self, path, device="cpu", shards=1, before_stages=None, **options):
-        """`before_stages` gets the mailboxes before any stage does."""
+        """`before_stages` gets the mailboxes before any stage does.
+
+        On a GPU, unless the options say otherwise, the cache, streaming and the shards each serve some experts.
+        """
+        shards = 2 if device == "cuda-shards" else shards
         defaults = {"kv_tokens": 1024, "max_batch_size": 4, "stages": 1, "numa_nodes": numa_layout(shards)}
+        defaults |= {} if device == "cpu" else {"gpu_expert_cache": "25%"}
         settings = parse_settings({"model": str(path), "device": device.partition("-")[0]} | defaults | options)
         model = Model(path, settings.rope_scaling)
         self.plan = plan = make_plan(settings, model, _hardware())
@@ -50,8 +55,10 @@ class Pipeline:
             before_stages(self.mailboxes)
         with mock.patch.dict(os.environ, KTRAY_HOPPER="0" if device == "cuda-fa2" else "1"):
             self.stages = [Stage(plan, i, boxes, lambda _: None) for i, boxes in enumerate(self.mailboxes)]
-        for stage in self.stages:
+        for stage, planned in zip(self.stages, plan.stages, strict=True):
             stage.device.exchange.attach([shard.slice_file() for shard in self.shards])
+            if planned.stream_bytes:
+                share_evenly(stage.device.exchange)
         for i, stage in enumerate(self.stages if settings.shared_memory else []):
             link = Link([Mailbox(plan.link_layout(i)) for _ in range(plan.steps_in_flight)])
             stage.link_out = self.stages[(i + 1) % len(self.stages)].link_in = link

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import time
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from ktray.experts.calls import call_layout
 from ktray.experts.shard import ExpertShard, ShardPlan
 from ktray.experts.slices import Expert
 from ktray.models.model import Model
-from ktray.planner.memory import WeightSizes
+from ktray.planner.weights import WeightSizes
 from ktray.weights.checkpoint import open_checkpoint
 from ktray.weights.pages import loading, read_in
 from tests.weights.files import FP8_CONFIG
@@ -38,8 +39,10 @@ def cached_bytes(folder):
 
 
 def anonymous_bytes():
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
+    """What the process holds that is in no file on a disk."""
+    return sum(
+        int(kib) << 10 for kib in re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", Path("/proc/self/status").read_text())
+    )
 
 
 def read_ahead_bytes(folder):
@@ -79,7 +82,7 @@ class Experts:
     def load(self, count, from_disk=False):
         """As a replica does, with a mapping for each shard. Returns the shards and the memory held after each step."""
         cpus, layout = (min(os.sched_getaffinity(0)),), call_layout("shard", 1, HIDDEN, 1)
-        shards = [ExpertShard(ShardPlan(i, count, cpus, True, layout, from_disk)) for i in range(count)]
+        shards = [ExpertShard(ShardPlan(i, count, cpus, True, layout, 1 << 32, from_disk)) for i in range(count)]
         opened = [open_checkpoint(self.folder).tensors for _ in shards]
         self.forget()
         before, held = anonymous_bytes(), []

@@ -72,6 +72,7 @@ void bind_mailbox(nb::module_& m) {
   // `send` and `receive` can be recorded, like the other kernels of a CPU stage.
   nb::class_<ExpertClient>(m, "ExpertClient")
       .def(nb::init<std::vector<ExpertSlots>, int, int>())
+      .def_prop_ro("seconds", &ExpertClient::seconds)
       .def(
           "send",
           [](ExpertClient& self, Pool& pool, int layer, int tokens, uintptr_t x, uintptr_t ids, uintptr_t weights) {

@@ -14,6 +14,7 @@ class ExpertClient {
       : shards_(std::move(shards)), hidden_(hidden), top_k_(top_k) {}
 
   void send(int layer, int tokens, const float* x, const int32_t* ids, const float* weights) {
+    sent_at_ = seconds_now();
     for (ExpertSlots& shard : shards_) {
       std::copy_n(x, tokens * hidden_, shard.x);
       std::copy_n(ids, tokens * top_k_, shard.ids);
@@ -28,13 +29,16 @@ class ExpertClient {
       shard.mailbox.wait();
       for (size_t i = 0; i < tokens * hidden_; ++i) sum[i] += shard.out[i];
     }
+    seconds_ += seconds_now() - sent_at_;
   }
 
   size_t hidden() const { return hidden_; }
+  double seconds() const { return seconds_; }  // in all calls so far
 
  private:
   std::vector<ExpertSlots> shards_;
   size_t hidden_, top_k_;
+  double sent_at_ = 0, seconds_ = 0;
 };
 
 // Serves a small pinned mailbox that the GPU can see by passing its calls on. The static functions are CUDA
