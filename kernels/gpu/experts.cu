@@ -55,9 +55,9 @@ constexpr int kChoicesAtOnce = 8;
 
 // Adds each token's weighted results in the order of its choices. `places` is null if the pairs are not sorted.
 // Grid: (tokens, any number of blocks to share a token's columns).
-__global__ void __launch_bounds__(256) add_results(float* residual, int stride, const float4* results, const int* places,
-                                                   const int* choices, const float* weights, int top_k, int first,
-                                                   int slots, int hidden) {
+__global__ void __launch_bounds__(256)
+    add_results(float* residual, int stride, const float4* results, const int* places, const int* choices,
+                const float* weights, int top_k, int first, int slots, int hidden) {
   take_turn();
   float4* out = reinterpret_cast<float4*>(residual + (i64)blockIdx.x * stride);
   for (int done = 0; done < top_k; done += kChoicesAtOnce) {

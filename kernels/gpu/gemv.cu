@@ -5,9 +5,9 @@
 namespace ktray {
 
 constexpr int kThreads = 256;
-constexpr int kRowsPerTeam = 4;    // an activation is four times the size of a quant or more, so it is reused
-constexpr int kSpan = 2 * kUnit;   // columns that a thread takes at a time; most types give them one scale
-constexpr int kSpansAhead = 2;     // how far prefetches run ahead of a thread
+constexpr int kRowsPerTeam = 4;   // an activation is four times the size of a quant or more, so it is reused
+constexpr int kSpan = 2 * kUnit;  // columns that a thread takes at a time; most types give them one scale
+constexpr int kSpansAhead = 2;    // how far prefetches run ahead of a thread
 constexpr int kSmallestTeam = 4;
 
 // Padded, so that neighbouring threads read from different banks.
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 3 : 2)
   }
   const u8* rows[kRowsPerTeam];
 #pragma unroll
-  for (int r = 0; r < kRowsPerTeam; ++r) rows[r] = p.weight_row(matrix, first_row + r);
+  for (int r = 0; r < kRowsPerTeam; ++r) rows[r] = settled(p.weight_row(matrix, first_row + r));
 
   const u32 spans = p.columns / kSpan, eight_spans_bytes = 8 * p.row_bytes / spans;
   const auto prefetch_span = [&](u32 span) {
@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 3 : 2)
 #pragma unroll
   for (int i = 0; i < kSpansAhead; ++i) prefetch_span(threadIdx.x + i * blockDim.x);
   if (x.norm && blockIdx.x == 0) {
+#pragma unroll 1
     for (int column = 8 * thread; column < p.columns; column += 8 * kThreads) prefetch(x.norm + column);
   }
   await_previous();
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 3 : 2)
   for (int start = 0; start < p.columns; start += kChunk) {
     const int end = min(start + kChunk, p.columns);
     if (start) __syncthreads();
-    squares += stage_inputs<kTokens>(x, source, start, end, inputs[own_token]);
+    squares += stage_inputs<kTokens>(x, settled(source), start, end, inputs[own_token]);
     __syncthreads();
 #pragma unroll 1
     for (u32 span = start / kSpan + threadIdx.x; span < end / kSpan; span += blockDim.x) {

@@ -8,9 +8,9 @@
 namespace ktray {
 
 constexpr int kPage = 16;
-constexpr int kHeads = 8;            // queries of a block, which share their keys and values
-constexpr int kWarps = kHeads + 2;   // one prepares each query, and two the new key and value
-constexpr int kPagesAhead = 2;       // how far prefetches run ahead of a warp
+constexpr int kHeads = 8;                 // queries of a block, which share their keys and values
+constexpr int kWarps = kHeads + 2;        // one prepares each query, and two the new key and value
+constexpr int kPagesAhead = 2;            // how far prefetches run ahead of a warp
 constexpr int kFewestPages = 2 * kWarps;  // of a block, since a second round is quicker than a merge
 
 // Mirrored by `_Contexts` in ktray/attention/flashinfer.py.
@@ -130,7 +130,7 @@ __device__ inline float merge(float weight, int parts, Part part, float (&merged
 // Grid: (up to 32 blocks that may share a context, kv_heads times the blocks that a group's queries need, sequences).
 // Block: (32, kWarps). `out` is [sequences, heads, kSize].
 template <int kSize>
-__global__ void __launch_bounds__(kWarp* kWarps)
+__global__ void __launch_bounds__(kWarp * kWarps)
     gqa_decode(u16* out, const GqaStep step, const Contexts contexts, const Rope rope) {
   __shared__ alignas(16) u16 queries[kHeads][kSize + 32], means[kWarps][kHeads][kSize + 8];
   __shared__ float weights[kWarps][kHeads];

@@ -15,6 +15,19 @@ __device__ inline unsigned char* dynamic_shared_memory() {
   return reinterpret_cast<unsigned char*>(memory);
 }
 
+// The same value, whose origin the compiler forgets. It then keeps neither that value's terms in registers nor, out
+// of a loop, everything that follows from it.
+__device__ inline int settled(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+__device__ inline const unsigned char* settled(const unsigned char* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // Asks for the 32 bytes around an address to be brought into the L2 cache.
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
