@@ -5,6 +5,7 @@ the streams for too long is cut by layers instead. After each run of layers, the
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
 from ktray.messages.step import Chunk, StepPlan
@@ -18,7 +19,8 @@ class Pacer:
         self.layers = range(layers)
         self._times = LayerTimes(host_expert_layers)
         self._limit = _HEADROOM * max_stall
-        self._decode_seconds = math.inf  # of the latest decode step
+        # The quicker of two counts, since on a later stage the step before a run competes with it for the shards.
+        self._decode_seconds: deque[float] = deque(maxlen=2)
         self._run_step = -1
         self._run_seconds = 0.0  # of the latest run: estimated, and then measured
         self._repaid = 0.0  # to the streams since then
@@ -42,7 +44,7 @@ class Pacer:
 
     def start_decode(self, share: float) -> None:
         """`share` is the part of the streams that the step has, since micro-batches run side by side."""
-        self._repaid += share * self._decode_seconds
+        self._repaid += share * min(self._decode_seconds, default=math.inf)
 
     def forgive(self) -> None:
         """For when no stream is left to be owed anything."""
@@ -52,6 +54,6 @@ class Pacer:
         if has_prompt:
             self._times.observe(plan.chunks, plan.layers or self.layers, seconds)
         else:
-            self._decode_seconds = seconds
+            self._decode_seconds.append(seconds)
         if plan.step == self._run_step:
             self._run_seconds = seconds

@@ -86,12 +86,16 @@ class Scheduler:
         self.free_pages, self._ordered = grant.free, None
 
     def schedule(self, micro_batches: int = 1) -> StepPlan | None:
+        """A sequence with one token to compute is a stream, and one with more is a prompt."""
         if not any(sequence in self.running for sequence in self._paused):
             self._paused, self._next_layer = {}, 0
         streams = [sequence for sequence in self.running if sequence.uncomputed == 1]
         prompts = [sequence for sequence in self.running if sequence.uncomputed > 1 and sequence.runnable]
         if not streams:
             self._pacer.forgive()
+            # A whole chunk on the first stage would take the shards from a stream's last step on a later one.
+            if any(sequence.is_ending for sequence in self.running):
+                return None
             return self._start_prompts(self._paused or self._fill(prompts), self._pacer.layers[self._next_layer :])
 
         ready = sorted((stream for stream in streams if stream.runnable), key=lambda stream: stream.last_step)
@@ -145,6 +149,7 @@ class Scheduler:
         return self._start_prompts(chunks, self._pacer.layers)
 
     def _start_run(self, chunks: _Chunks, streams: list[Sequence]) -> StepPlan | None:
+        """As many layers as the streams may be kept waiting for."""
         for stream in streams:
             stream.stalled = math.inf  # a run may use up all that is allowed
         return self._start_prompts(chunks, self._pacer.start_run(self._next_step, [*chunks.values()], self._next_layer))
@@ -154,6 +159,7 @@ class Scheduler:
         return self._start(chunks, layers, has_prompt=True) if chunks else None
 
     def _start(self, chunks: _Chunks, layers: range, has_prompt: bool) -> StepPlan:
+        """Chunks count as computed, and sample, only in the step that takes them to the model's end."""
         if layers.stop in self._pacer.layers:
             chunks = {sequence: replace(chunk, sampling=None) for sequence, chunk in chunks.items()}
         else:

@@ -34,6 +34,11 @@ class Sequence:
         return 0 if self.length == self._final_length else self.length - self.computed
 
     @property
+    def is_ending(self) -> bool:
+        """Whether its last token is being sampled, and follows others."""
+        return self.length == self._final_length and self.request.max_tokens > 1
+
+    @property
     def runnable(self) -> int:
         return min(self.uncomputed, len(self.pages) * PAGE_SIZE - self.computed)
 

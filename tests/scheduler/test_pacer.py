@@ -129,6 +129,14 @@ def test_steps_stay_whole_while_nobody_decodes():
     assert len(machine.plans) == 10
 
 
+def test_a_whole_step_is_not_queued_until_the_last_stream_has_its_last_token():
+    machine = machine_for("streamed")
+    stream = machine.scheduler.add(Request((1, 2), 10))
+    machine.scheduler.add(Request((7,) * 300, 1))
+    machine.run_until(lambda: sum(not plan.is_decode and not plan.layers for plan in machine.plans) > 1)
+    assert stream.finish_reason
+
+
 def test_mixed_steps_that_fit_the_bound_stay_whole_and_follow_each_other():
     machine = machine_for("quick")
     machine.measure()
