@@ -30,9 +30,10 @@ class ExpertExchange(ExpertClient, Protocol):
     def attach(self, slices: Sequence[SliceFile | None]) -> Rates:
         """Call it before the first step, when the shards are serving and no other stage is at work."""
 
-    def step(self, captured: bool, layers: range) -> AbstractContextManager[None]:
+    def step(self, captured: bool, layers: range, tokens: int = 0) -> AbstractContextManager[None]:
         """Surrounds a forward pass through `layers`, which has finished without error once this ends.
 
+        Given the number of `tokens`, it may begin long copies to the device, which later ones would queue behind.
         On the way out it does its own work while the device computes, so do not wait for the device inside.
         """
 
@@ -64,7 +65,7 @@ class CpuExpertClient:
         return Rates()
 
     @contextmanager
-    def step(self, captured: bool, layers: range) -> Iterator[None]:
+    def step(self, captured: bool, layers: range, tokens: int = 0) -> Iterator[None]:
         yield
 
     def cost(self) -> StepCost:

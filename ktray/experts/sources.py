@@ -16,7 +16,7 @@ from ktray.experts.slices import Expert, SliceFile, piece_bounds
 from ktray.ops.routing import Routing
 from ktray.weights.quant import QuantType
 
-STREAM_BUFFERS = 4  # on the GPU, that streamed experts pass through
+STREAM_BUFFERS = 6  # on the GPU, that streamed experts pass through
 BOUNCE_BUFFERS, BOUNCE_BYTES = 4, 4 << 20  # pinned, for copies from memory that is not
 
 

@@ -11,6 +11,7 @@ import numpy as np
 _CALL_SECONDS = 50e-6  # of calling the shards at all
 _SMOOTHING = 0.3
 _WORTH_GUESSING = 0.6  # the share of experts in use above which the next layer's are fetched before it has chosen
+_GUESSED_SHARE = 2 / 3  # of as many as this layer streams
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,10 @@ class Splitter:
         link = backlog + upload * np.arange(len(order), -1, -1)
         taken = int(np.argmin(np.maximum(shards, link) + call))
 
-        # Guesses that kept the link busy for longer than the shards were too many.
-        surplus = max(0, link[taken] - shards[taken]) / (upload + each.mean()) if taken else 0
-        guesses = in_use - taken - int(surplus) if in_use >= _WORTH_GUESSING * np.count_nonzero(~cached) else 0
-        return Split(order[:taken], np.sort(order[taken:]), float(computing[taken]), upload, max(0, guesses))
+        # Too few guesses are made up for once the layer has chosen, but too many leave the shards idle.
+        guesses = (in_use - taken) * (_GUESSED_SHARE if taken else 1)
+        guesses *= in_use >= _WORTH_GUESSING * np.count_nonzero(~cached)
+        return Split(order[:taken], np.sort(order[taken:]), float(computing[taken]), upload, round(guesses))
 
     def observe(self, tokens: int, split: Split, shard_seconds: float) -> None:
         """Takes the time that the shards really needed."""

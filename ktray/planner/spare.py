@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import statistics
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,9 @@ from ktray.planner.plan import DeploymentPlan
 
 # Left free, for the allocator's rounding and for a desktop that grows.
 _MARGIN_BYTES, _MARGIN_SHARE = 384 << 20, 0.02
-# Three buffers hold a small layer, so that the next can be fetched whole while attention runs.
-_MOST_BUFFER_BYTES, _BUFFERS_FOR_A_LAYER = 256 << 20, 3
+# The buffers keep the link busy while attention runs. For that, a little more than a layer is always enough.
+_RING_LAYERS = 1.25
+_RING_BYTES, _RING_SHARE = (1 << 30, 2 << 30), 1 / 8  # and that share of the spare memory, within those bounds
 _PINNED_MARGIN = 256 << 20
 _ALIGNMENT = 256
 
@@ -60,8 +62,9 @@ def _spend_on(plan: DeploymentPlan, gpu: Gpu, hardware: Hardware) -> DeploymentP
 
     layer = max(plan.sizes.experts[layer] for index in stages for layer in plan.host_layers_of(index))
     least = -(-layer // experts // _ALIGNMENT) * _ALIGNMENT
-    wanted = max(least, min(layer // _BUFFERS_FOR_A_LAYER, _MOST_BUFFER_BYTES))
-    buffer = min(wanted, room // len(stages) // STREAM_BUFFERS) // _ALIGNMENT * _ALIGNMENT
+    wanted = int(min(_RING_LAYERS * layer, statistics.median([*_RING_BYTES, _RING_SHARE * room])))
+    buffer = min(max(least, wanted // STREAM_BUFFERS), room // len(stages) // STREAM_BUFFERS)
+    buffer -= buffer % _ALIGNMENT
     ring = STREAM_BUFFERS * buffer if streams and buffer >= least else 0
     ready = _changed(ready, gpu, stream_bytes=ring)
     if caches:

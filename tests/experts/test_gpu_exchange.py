@@ -103,7 +103,7 @@ class Steps:
         for result in self._results.values():
             result.zero_()
         before = self._exchange.cost()
-        with self._exchange.step(self._captured, range(4)):
+        with self._exchange.step(self._captured, range(4), tokens):
             self._run()
         for layer, result in self._results.items():
             assert_matches(result.cpu().numpy(), self._layers[layer], call, INT8)

@@ -43,14 +43,15 @@ def test_the_link_gets_more_as_tokens_grow_and_stays_in_runs():
     assert np.count_nonzero(np.diff(split(rng.poisson(64, 128)).uploads) > 1) < 5
 
 
-def test_a_busy_link_leaves_more_to_the_shards_and_fetches_less_ahead():
+def test_a_busy_link_leaves_more_to_the_shards():
     counts = [4] * 128
     idle, busy = (split(counts, fetched=range(60), backlog=backlog) for backlog in (0, 0.01))
     assert len(idle.shards) < len(busy.shards) == 68
-    assert busy.guesses < 60 < idle.guesses
 
 
-def test_nothing_is_fetched_ahead_when_few_experts_are_in_use():
+def test_experts_are_fetched_ahead_only_when_most_are_in_use():
+    crowded = split([4] * 128)
+    assert 0 < crowded.guesses < len(crowded.uploads)
     assert split([1] * 40 + [0] * 88).guesses == 0
 
 

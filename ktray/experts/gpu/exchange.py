@@ -81,12 +81,12 @@ class GpuExchange:
         return slowest(measured)
 
     @contextmanager
-    def step(self, captured: bool, layers: range) -> Iterator[None]:
+    def step(self, captured: bool, layers: range, tokens: int = 0) -> Iterator[None]:
         start, before = time.perf_counter(), self._round_seconds()
         self._calls = self.captured if captured else self.streamed
         self.cache.begin_step()
         if not captured:
-            self.streamed.begin_step(layers)
+            self.streamed.begin_step(layers, tokens)
         with self._shards.polled():
             yield
             if self._unseen is not None:

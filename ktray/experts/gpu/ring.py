@@ -60,9 +60,11 @@ class Ring:
         return np.concatenate([_NO_EXPERTS, *(group.experts for group in self._groups(layer))])
 
     def backlog(self) -> float:
-        """About how many seconds the uploads under way still need."""
-        unfinished = sum(group.seconds for group, buffer in self._sent if not buffer.filled.query())
-        return min(max(0, self._link_free_at - time.perf_counter()), unfinished)
+        """About how many seconds the uploads under way still need. Only the clock tells how far the first has got."""
+        first, *others = [group.seconds for group, buffer in self._sent if not buffer.filled.query()] or [0]
+        now = time.perf_counter()
+        self._link_free_at = now + sum(others) + min(max(0, self._link_free_at - now - sum(others)), first)
+        return self._link_free_at - now
 
     def number(self, layer: HostLayer, numbers: np.ndarray, first: int) -> None:
         """Writes the choice that stands for each ordered expert, counting from `first`."""

@@ -44,10 +44,17 @@ class StreamedCalls:
     def set_splitter(self, layers: Sequence[HostLayer], splitter: Splitter) -> None:
         self._splitters |= {layer.row: splitter for layer in layers}
 
-    def begin_step(self, layers: range) -> None:
+    def begin_step(self, layers: range, tokens: int) -> None:
         self._span = layers
         self.tokens[:], self.servers[:] = 0, Server.NOBODY
         self._ring.clear()
+        first = next((layer for layer in self._layers if layer.number in layers), None)
+        if first and tokens and (splitter := self._splitters.get(first.row)):
+            expected = (tokens * self._demand.rates[first.row]).astype(np.int64)
+            if expected.any():
+                cached = self._cache.slot_of[first.row] >= 0
+                split = splitter.split(tokens, expected, cached, self._ring.ordered(first), first.shape.size, 0)
+                self._fetch_ahead(first, split.guesses, split.upload_seconds)
 
     def add_to(
         self, residual: Tensor, layer: HostLayer, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Meanwhile
@@ -80,12 +87,13 @@ class StreamedCalls:
     def _order(self, layer: HostLayer, split: Split) -> None:
         self._ring.order(layer, split.uploads, split.upload_seconds)
         for following in self._layers[layer.row + 1 : layer.row + 2]:
-            # Copying through buffers would keep this thread from launching the attention that it is to overlap.
-            if following.pinned and following.number in self._span:
-                missing = np.flatnonzero(self._cache.slot_of[following.row] < 0)
-                count = min(split.guesses, self._ring.room(following))
-                guesses = np.sort(by_demand(self._demand.rates[following.row], missing)[:count])
-                self._ring.order(following, guesses, split.upload_seconds * following.shape.size / layer.shape.size)
+            self._fetch_ahead(following, split.guesses, split.upload_seconds * following.shape.size / layer.shape.size)
+
+    def _fetch_ahead(self, layer: HostLayer, count: int, seconds_each: float) -> None:
+        # Copying through buffers would keep this thread from launching the attention that it is to overlap.
+        if layer.pinned and layer.number in self._span:
+            likely = by_demand(self._demand.rates[layer.row], np.flatnonzero(self._cache.slot_of[layer.row] < 0))
+            self._ring.order(layer, np.sort(likely[: min(count, self._ring.room(layer))]), seconds_each)
 
     def _compute(self, residual: Tensor, layer: HostLayer, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         cache, slots, counts = self._cache, self._cache.slot_of[layer.row], self.tokens[layer.row]
