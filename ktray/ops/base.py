@@ -35,7 +35,7 @@ class Ops(Protocol):
         """The CPU reads `weight` in place; a GPU gets a copy."""
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
-        """int32 [T] -> those rows of `table` times `scale`, [T, columns]."""
+        """int32 [T] -> those rows of `table` times `scale`, [T, columns]. `tokens` may be in pinned memory."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """[T, D] -> [T, D]."""

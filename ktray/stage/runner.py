@@ -21,16 +21,18 @@ class Runner:
         self._plan, self._decoder, self._device = plan, decoder, device
         self._replays: dict[int, Callable[[], Tensor]] = {}
         shape, dtype = ((), torch.int32) if decoder.is_first else ((plan.model.hidden,), torch.float32)
-        self._inputs = torch.zeros((plan.max_tokens, *shape), dtype=dtype, device=device.ops.device)
-        on_gpu = self._inputs.is_cuda
-        self._staged = torch.zeros_like(self._inputs, device="cpu").pin_memory() if on_gpu else self._inputs
+        self._on_gpu = device.ops.device.type != "cpu"
+        staged = torch.zeros((plan.max_tokens, *shape), dtype=dtype, pin_memory=self._on_gpu)
+        self._staged, self._staged_array = staged, staged.numpy()
+        # Tokens are few enough for a GPU to read in place, and it would idle while a copy was launched.
+        self._inputs = staged if decoder.is_first else staged.to(device.ops.device)
         self._kept = torch.empty((plan.max_tokens, plan.model.hidden), dtype=torch.float32, device=device.ops.device)
         self._prepared: StepPlan | None = None
 
     def warm_up(self) -> None:
         """Captures every batch size, and on a GPU takes the memory of the largest step now instead of later."""
         device, plan, layers = self._device, self._plan, self._decoder.layers
-        if self._inputs.is_cuda:
+        if self._on_gpu:
             (chunk,) = largest_step(plan)
             device.attention.prepare(make_batch([chunk]), captured=False)
             self._forward(self._inputs[: chunk.size], layers, device.own_experts, rows=[0] * plan.max_sequences)
@@ -57,31 +59,34 @@ class Runner:
         layers, replay = step.layers_among(self._decoder.layers), self._replay(step)
         self.prepare(step)
         with self._device.exchange.step(captured=replay is not None, layers=layers):
-            values = self._kept[: sum(chunk.size for chunk in step.chunks)] if inputs is None else self._upload(inputs)
+            tokens = sum(chunk.size for chunk in step.chunks)
+            if inputs is not None:
+                self._upload(inputs)
             if replay is None:
+                values = (self._kept if inputs is None else self._inputs)[:tokens]
                 output = self._forward(values, layers, self._device.experts, rows)
-            elif self._decoder.is_last and len(rows) < len(values):
+            elif self._decoder.is_last and len(rows) < tokens:
                 output = _select(replay(), rows)
             else:
                 output = replay()
             if layers.stop < self._decoder.layers.stop and inputs is not None:
-                self._kept[: len(output)].copy_(output)
+                self._kept[:tokens].copy_(output)
             yield output
 
     def keep(self, residual: np.ndarray) -> None:
         """For a later step, which begins with this stage's first layer."""
         tokens = len(residual)
-        self._staged.numpy()[:tokens] = residual
+        self._staged_array[:tokens] = residual
         self._kept[:tokens].copy_(self._staged[:tokens])
 
     def _replay(self, step: StepPlan) -> Callable[[], Tensor] | None:
         return self._replays.get(len(step.chunks)) if step.is_decode else None
 
-    def _upload(self, inputs: np.ndarray) -> Tensor:
+    def _upload(self, inputs: np.ndarray) -> None:
         tokens = len(inputs)
-        self._staged.numpy()[:tokens] = inputs
-        values = self._inputs[:tokens]
-        return values.copy_(self._staged[:tokens], non_blocking=True) if values.is_cuda else values
+        self._staged_array[:tokens] = inputs
+        if self._inputs is not self._staged:
+            self._inputs[:tokens].copy_(self._staged[:tokens], non_blocking=True)
 
     def _forward(self, inputs: Tensor, layers: range, experts: ExpertClient, rows: list[int] | None = None) -> Tensor:
         residual = self._decoder.forward(inputs, layers, self._device.attention, experts)
