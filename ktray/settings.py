@@ -77,7 +77,12 @@ class Settings(BaseModel):
         description="The KV pool that all requests share, rounded up to pages of 16 tokens. Default: 32768 or "
         "what fits, and at least the context length.",
     )
-    chunk_size: int = Field(512, ge=1, le=65536, description="The most tokens in one step.")
+    chunk_size: int | None = Field(
+        None,
+        ge=1,
+        le=65536,
+        description="The most tokens in one step. Default: 512, or with a GPU up to 4096, as its memory allows.",
+    )
     max_stall: float = Field(
         0.5, gt=0, le=3600, description="The seconds for which others' prompts may hold up a running stream."
     )
@@ -107,8 +112,8 @@ class Settings(BaseModel):
     cuda_graphs: bool = Field(True, description="Run decode steps as CUDA graphs. Off is slower, and is for diagnosis.")
     cuda_registration: bool = Field(
         True,
-        description="Let the GPU use mailboxes in place. When off, or when the driver refuses, activations are "
-        "copied through a pinned buffer.",
+        description="Let the GPU read mailboxes and experts in place. When off, or when the driver refuses, they are "
+        "copied through pinned buffers.",
     )
     shared_memory: bool = Field(
         True, description="For testing: when off, actors exchange activations by Ray calls, as between nodes."

@@ -20,6 +20,7 @@ from ktray.planner.spare import with_given_cache
 from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings, parse_counts, parse_ranges
 
+DEFAULT_CHUNK = 512
 _READ_BYTES = 512 << 20
 _OWN_CORE_SPIN = 2e-3  # seconds; about one layer of the largest models
 
@@ -64,7 +65,7 @@ def _lay_out_on(
     cards: Sequence[Gpu], settings: Settings, model: Model, hardware: Hardware, sizes: WeightSizes, pages: int
 ) -> DeploymentPlan:
     spec = model.spec
-    max_tokens = min(settings.chunk_size, pages * PAGE_SIZE)
+    max_tokens = min(settings.chunk_size or DEFAULT_CHUNK, pages * PAGE_SIZE)
     gpus = _stage_gpus(settings, cards, spec.layers)
     cores = plan_cores(settings, hardware, gpu_stages=sum(gpu is not None for gpu in gpus))
     notes = [*cores.notes]

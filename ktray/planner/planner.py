@@ -13,14 +13,16 @@ from ktray.errors import PlanError, format_bytes
 from ktray.experts.shard import check_from_disk
 from ktray.models.model import Model
 from ktray.planner.hardware import Hardware
-from ktray.planner.layout import lay_out
+from ktray.planner.layout import DEFAULT_CHUNK, lay_out
 from ktray.planner.memory import Memory, measure_plan
 from ktray.planner.plan import DeploymentPlan
-from ktray.planner.spare import spare_bytes, spend_spare
+from ktray.planner.spare import can_stream, spare_bytes, spend_spare
 from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings, as_options, format_ranges
 
 DEFAULT_KV_TOKENS = 32768
+_LARGER_CHUNKS = (4096, 2048, 1024)
+_HOST_KEPT = 0.95  # of its free memory, whatever larger mailboxes would gain
 _USEFUL_CONTEXT = 2048  # a way out that leaves less is offered only if there is no other
 
 
@@ -48,7 +50,9 @@ class Planner:
             refusal = DoesNotFit("; ".join([*_shortfalls(memory), advice]))
             refusal.plan, refusal.way_out = plan, way_out
             raise refusal
-        return spend_spare(replace(plan, notes=(*plan.notes, *self._warnings(plan, memory))), self.hardware)
+        plan = self._with_larger_chunks(plan)
+        notes = *plan.notes, *self._warnings(plan, self.memory(plan))
+        return spend_spare(replace(plan, notes=notes), self.hardware)
 
     def memory(self, plan: DeploymentPlan) -> Memory:
         return measure_plan(plan, self.hardware)
@@ -87,6 +91,19 @@ class Planner:
         memory, most = self.memory(plan), math.inf if cache is None or cache.bytes is None else cache.bytes
         roomy = all(spare_bytes(gpu) >= 0 and gpu.experts <= most for gpu in memory.gpus)
         return replace(plan, settings=settings) if memory.gpus and memory.fits and roomy else None
+
+    def _with_larger_chunks(self, plan: DeploymentPlan) -> DeploymentPlan:
+        """Streaming a layer's experts takes as long for thousands of tokens as for hundreds."""
+        settings, host_left = plan.settings, self.memory(plan).host.left
+        streams = plan.distinct_gpus and plan.shards and settings.expert_streaming and not settings.experts_from_disk
+        for size in _LARGER_CHUNKS if streams and not settings.chunk_size else ():
+            with contextlib.suppress(PlanError):
+                larger = self._lay_out(settings.model_copy(update={"chunk_size": size}), plan.pages)
+                memory = self.memory(larger)
+                roomy = all(map(can_stream, memory.gpus)) and memory.host.left >= _HOST_KEPT * host_left
+                if memory.fits and roomy and len(larger.stages) == len(plan.stages):
+                    return replace(larger, settings=settings, notes=plan.notes)
+        return plan
 
     def _lay_out(self, settings: Settings, pages: int) -> DeploymentPlan:
         return lay_out(settings, self.model, self.hardware, self.sizes, pages)
@@ -128,7 +145,10 @@ class Planner:
             mild.append({"gpu_expert_cache": None})
         if settings.gpu_expert_layers:
             mild.append({"gpu_expert_layers": None})
-        mild += [{name: n} for name, n in (("chunk_size", 128), ("max_batch_size", 2)) if getattr(settings, name) > n]
+        if (settings.chunk_size or DEFAULT_CHUNK) > 128:
+            mild.append({"chunk_size": 128})
+        if settings.max_batch_size > 2:
+            mild.append({"max_batch_size": 2})
         disk, cpu = {"experts_from_disk": True}, {"device": "cpu"}
         for drastic in ({}, *self._experts_to_gpus(refused), disk, cpu, disk | cpu):
             for count in range(len(mild) + 1):

@@ -43,6 +43,22 @@ def test_a_cache_speeds_up_the_estimate(planner):
     assert with_cache == pytest.approx(0.75 * without)
 
 
+@pytest.mark.parametrize(
+    ("cards", "options", "chunk"),
+    [
+        ([24], {}, 4096),
+        ([24], {"context_length": "128k"}, 2048),
+        ([24], {"chunk_size": 300}, 300),
+        ([24], {"expert_streaming": False}, 512),
+        ([], {}, 512),
+    ],
+)
+def test_chunks_grow_where_experts_stream_and_memory_allows(planner, cards, options, chunk):
+    plan = plan_on(planner, *cards, **options)
+    assert plan.max_tokens == chunk
+    assert chunk <= 512 or plan.stages[0].stream_bytes > 0.9 * GIB
+
+
 def test_a_size_is_for_each_gpu(planner):
     for budget in planner.memory(plan_on(planner, 24, 48, gpu_expert_cache="8 GiB")).gpus:
         assert 7 * GIB < budget.cache <= 8 * GIB
