@@ -95,7 +95,9 @@ def _print_json(report: dict[str, Any]) -> None:
 
 def _print_table(report: dict[str, Any]) -> None:
     numbers = (Column(_HEADINGS.get(part, part), justify="right") for part in _PARTS)
-    table = Table(Column("GiB", no_wrap=True), "layers", *numbers, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    table = Table(
+        Column("GiB", no_wrap=True), "layers", *numbers, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False
+    )
     for row in (*report["gpus"], *report["numa_nodes"], report["host"] | {"name": "host, in all"}):
         table.add_row(row["name"], format_ranges(row["layers"]), *(f"{row[part] / 2**30:.2f}" for part in _PARTS))
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

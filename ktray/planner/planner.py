@@ -16,7 +16,7 @@ from ktray.planner.hardware import Hardware
 from ktray.planner.layout import DEFAULT_CHUNK, lay_out
 from ktray.planner.memory import Memory, measure_plan
 from ktray.planner.plan import DeploymentPlan
-from ktray.planner.spare import can_stream, spare_bytes, spend_spare
+from ktray.planner.spare import spare_bytes, spend_spare
 from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings, as_options, format_ranges
 
@@ -95,14 +95,18 @@ class Planner:
     def _with_larger_chunks(self, plan: DeploymentPlan) -> DeploymentPlan:
         """Streaming a layer's experts takes as long for thousands of tokens as for hundreds."""
         settings, host_left = plan.settings, self.memory(plan).host.left
-        streams = plan.distinct_gpus and plan.shards and settings.expert_streaming and not settings.experts_from_disk
-        for size in _LARGER_CHUNKS if streams and not settings.chunk_size else ():
+        for size in _LARGER_CHUNKS if plan.distinct_gpus and plan.shards and not settings.chunk_size else ():
             with contextlib.suppress(PlanError):
                 larger = self._lay_out(settings.model_copy(update={"chunk_size": size}), plan.pages)
                 memory = self.memory(larger)
-                roomy = all(map(can_stream, memory.gpus)) and memory.host.left >= _HOST_KEPT * host_left
-                if memory.fits and roomy and len(larger.stages) == len(plan.stages):
-                    return replace(larger, settings=settings, notes=plan.notes)
+                if (
+                    memory.fits
+                    and memory.host.left >= _HOST_KEPT * host_left
+                    and len(larger.stages) == len(plan.stages)
+                ):
+                    stages = enumerate(spend_spare(larger, self.hardware).stages)
+                    if all(stage.stream_bytes for index, stage in stages if larger.host_layers_of(index)):
+                        return replace(larger, settings=settings, notes=plan.notes)
         return plan
 
     def _lay_out(self, settings: Settings, pages: int) -> DeploymentPlan:

@@ -24,11 +24,6 @@ def spare_bytes(budget: Budget) -> int:
     return budget.left - _MARGIN_BYTES - int(_MARGIN_SHARE * budget.capacity)
 
 
-def can_stream(budget: Budget) -> bool:
-    """With buffers of the usual size."""
-    return spare_bytes(budget) >= _RING_BYTES[0]
-
-
 def with_given_cache(plan: DeploymentPlan) -> DeploymentPlan:
     """With the cache that the settings ask for, whether or not it fits."""
     cache, experts = plan.settings.cache_size, plan.model.routing.experts

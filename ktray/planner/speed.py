@@ -11,7 +11,7 @@ _NODE, _GPU, _DISK = 90e9, 900e9, 2e9
 _THREAD = 11e9  # the most that one expert thread gets through
 _GPU_EFFICIENCY = 0.6
 # Seconds, for a layer's launches and exchange, and for a step's way through one stage.
-_GPU_LAYER, _CPU_LAYER, _STAGE = 75e-6, 20e-6, 1.2e-3
+_GPU_LAYER, _CPU_LAYER, _STAGE = 50e-6, 20e-6, 0.3e-3
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def test_a_cache_speeds_up_the_estimate(planner):
 def test_chunks_grow_where_experts_stream_and_memory_allows(planner, cards, options, chunk):
     plan = plan_on(planner, *cards, **options)
     assert plan.max_tokens == chunk
-    assert chunk <= 512 or plan.stages[0].stream_bytes > 0.9 * GIB
+    assert chunk <= 512 or plan.stages[0].stream_bytes
 
 
 def test_a_size_is_for_each_gpu(planner):
