@@ -58,10 +58,10 @@ class Runner:
         """
         layers, replay = step.layers_among(self._decoder.layers), self._replay(step)
         self.prepare(step)
-        with self._device.exchange.step(captured=replay is not None, layers=layers):
-            tokens = sum(chunk.size for chunk in step.chunks)
-            if inputs is not None:
-                self._upload(inputs)
+        tokens = sum(chunk.size for chunk in step.chunks)
+        if inputs is not None:
+            self._upload(inputs)  # first, or it would queue behind the experts that the exchange starts to copy
+        with self._device.exchange.step(captured=replay is not None, layers=layers, tokens=tokens):
             if replay is None:
                 values = (self._kept if inputs is None else self._inputs)[:tokens]
                 output = self._forward(values, layers, self._device.experts, rows)
