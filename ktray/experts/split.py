@@ -69,6 +69,14 @@ class Splitter:
         self._slowdowns[tokens.bit_length()] = before + _SMOOTHING * (seen - before)
 
 
+def count_pulls(shares: np.ndarray | float, experts: int) -> np.ndarray:
+    """For each number of misses up to `experts`, how many the link takes, given its share of both sides' speed.
+
+    Each expert in turn goes to the side that would finish it first, which comes to this.
+    """
+    return np.floor(shares * np.arange(1, experts + 2)).astype(np.int16)
+
+
 def by_demand(demand: np.ndarray, experts: np.ndarray) -> np.ndarray:
     """Most wanted first. Demand counts in powers of two, so that neighbours stay together and share a copy."""
     own = demand[experts] + 1e-6

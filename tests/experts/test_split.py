@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from ktray.experts.split import SplitRates, Splitter
+from ktray.experts.split import SplitRates, Splitter, count_pulls
 
 SIZE, NONE = 3 << 20, np.empty(0, int)
 # The shards are bound by memory up to 8 tokens, and then by arithmetic.
@@ -62,3 +62,10 @@ def test_shards_that_prove_slower_than_measured_get_less():
         latest = split(counts, splitter)
         splitter.observe(128, latest, 3 * latest.shard_seconds)
     assert (len(first.shards), len(latest.shards)) == (73, 39)  # 128 * 60 / (60 + 45), and 128 * 20 / (20 + 45)
+
+
+@pytest.mark.parametrize("share", [0.07, 0.39, 0.61, 0.97])
+def test_a_decode_step_pulls_the_number_that_finishes_soonest(share):
+    for misses, pulls in enumerate(count_pulls(share, 60)):
+        times = [max(count / share, (misses - count) / (1 - share)) for count in range(misses + 1)]
+        assert times[pulls] == pytest.approx(min(times))

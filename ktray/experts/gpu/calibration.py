@@ -27,9 +27,10 @@ _CALL_BYTES, _MOST_CHOICES = 300 << 20, 4096
 _MOST_UPLOADS = 8  # of a bank, beside one call
 _RUN = 4  # neighbours that share a copy, as is usual in a step
 
-_SHARES = np.arange(7) / 8
+_STEP = 1 / 9
+_SHARES = (0.0, *np.arange(1.5, 9) * _STEP)  # which pull none to all of eight experts
 _BATCHES = (1, 8)
-_CALLS, _REPLAYS = 6, 5
+_CALLS, _REPLAYS = 5, 5
 _WORTHWHILE, _HOPELESS = 0.97, 1.1  # of the time without pulls, and of the best so far
 
 
@@ -89,7 +90,7 @@ def measure_pulls(
     """The best share of the misses to pull, for each number of them. It tries each in a captured run of layers."""
     experts, top_k = share.routing.experts, share.routing.top_k
     hidden, rng = layers[0].shape.matrices[0].columns, np.random.default_rng(0)
-    used = [layers[index * len(layers) // _CALLS] for index in range(_CALLS)]
+    used = [layers[(2 * index + 1) * len(layers) // (2 * _CALLS)] for index in range(_CALLS)]
 
     def best_share(tokens: int) -> float:
         x, residual = torch.from_numpy(rng.standard_normal((2, tokens, hidden), np.float32)).to(ops.device)
@@ -111,14 +112,21 @@ def measure_pulls(
                 torch.cuda.synchronize()
                 yield (time.perf_counter() - start) / distinct
 
-        replay, times = ops.capture(run), []
+        def attempt(candidate: float) -> float:
+            calls.set_pulls(used, candidate)
+            times[candidate] = statistics.median(seconds_for_an_expert())
+            return times[candidate]
+
+        replay = ops.capture(run)
+        times: dict[float, float] = {}
         with shards.polled():
             for candidate in _SHARES:
-                calls.set_pulls(used, candidate)
-                times.append(statistics.median(seconds_for_an_expert()))
-                if times[-1] > _HOPELESS * min(times):
+                if attempt(candidate) > _HOPELESS * min(times.values()):
                     break
-        return _SHARES[np.argmin(times)] if min(times) < _WORTHWHILE * times[0] else 0
+            best = min(times, key=times.__getitem__)
+            for candidate in (best - _STEP / 3, best + _STEP / 3) if best and tokens > 1 else ():
+                attempt(candidate)
+        return min(times, key=times.__getitem__) if min(times.values()) < _WORTHWHILE * times[0] else 0
 
     batches = sorted({min(tokens, share.captured_tokens) for tokens in _BATCHES})
     misses = [share.routing.distinct_experts(tokens) for tokens in batches]

@@ -15,6 +15,7 @@ from ktray.experts.client import Meanwhile
 from ktray.experts.gpu.banks import HostLayer, Slots
 from ktray.experts.gpu.cache import ExpertCache
 from ktray.experts.gpu.mailboxes import CudaMailboxes
+from ktray.experts.split import count_pulls
 from ktray.ops.cuda_experts import RoutedTokens
 from ktray.ops.nvrtc import Kernel
 
@@ -58,8 +59,8 @@ class CapturedCalls:
         return layer.pinned and layer.shape in self._slots and not (layer.sources % _PULL_ALIGNMENT).any()
 
     def set_pulls(self, layers: Sequence[HostLayer], shares: np.ndarray | float) -> None:
-        """The part of the misses to pull, for each number of them or for all."""
-        pulls = np.floor(shares * np.arange(self._experts + 1)).astype(np.int16)
+        """The link's share, which is below 1, for each number of misses or for all."""
+        pulls = count_pulls(shares, self._experts)
         for layer in layers:
             self._sources[layer.row].copy_(torch.from_numpy(layer.sources))
             self._pulls[layer.row].copy_(torch.from_numpy(np.minimum(pulls, self._slots[layer.shape].count)))
