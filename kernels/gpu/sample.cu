@@ -1,10 +1,12 @@
-// Draws a token from each row of logits, by the rule in sampling.h. One block handles a row.
+// Draws a token from each row of logits, by the rule in sampling.h.
+// Grid: (rows, blocks that share a row). They all find the cut-off, and share out the noise, which costs the most.
 #include "../sampling.h"
 #include "common.cuh"
 
 namespace ktray {
 
 constexpr int kThreads = 1024;
+constexpr int kMostRows = 64;
 
 // Mirrored by `_Draw` in ktray/ops/cuda_sample.py.
 struct Draw {
@@ -15,18 +17,22 @@ struct Draw {
 
 // Passed by value, which saves an upload.
 struct Draws {
-  Draw row[64];
+  Draw row[kMostRows];
 };
+
+// Where the blocks of a row meet. Both are zero between launches, which therefore must not overlap.
+__device__ u64 winners[kMostRows];
+__device__ u32 arrivals[kMostRows];
 
 struct Logits {
   const float* values;
   int count;
 
-  // Calls visit(token, order key) for this thread's share. Loading in batches hides the latency.
+  // Calls visit(token, order key) for this thread's share of one part. Loading in batches hides the latency.
   template <class Visit>
-  __device__ void each(Visit visit) const {
+  __device__ void each(Visit visit, int part = 0, int parts = 1) const {
     constexpr int kBatch = 8;
-    for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
+    for (int first = part * kBatch * kThreads + threadIdx.x; first < count; first += parts * kBatch * kThreads) {
       float batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) batch[i] = read<float>(values + min(first + i * kThreads, count - 1));
@@ -136,14 +142,18 @@ __global__ void __launch_bounds__(kThreads)
     constexpr float kReach = 48.f;
     const u64 noise = noise_key(draw.seed, draw.position);
     best = 0;
-    logits.each([&](int token, u32 key) {
+    const auto compete = [&](int token, u32 key) {
       if (key >= floor && gap(key) > -kReach) {
         best = Max{}(best, candidate(order_key(gap(key) + gumbel_noise(noise, token)), token));
       }
-    });
+    };
+    logits.each(compete, blockIdx.y, gridDim.y);
     best = block_reduce(best, Max{});
   }
-  if (threadIdx.x == 0) tokens[blockIdx.x] = token_of(best);
+  if (threadIdx.x == 0) atomicMax(winners + blockIdx.x, best);
+  if (arrives_last(arrivals + blockIdx.x, gridDim.y) && threadIdx.x == 0) {
+    tokens[blockIdx.x] = token_of(atomicExch(winners + blockIdx.x, 0ull));
+  }
 }
 
 }  // namespace ktray

@@ -12,6 +12,7 @@ from ktray.ops.nvrtc import Kernel
 SAMPLE = Kernel("sample.cu", "ktray::sample")
 
 _ROWS_PER_LAUNCH = 64
+_BLOCKS, _LOGITS_PER_BLOCK = 64, 8192  # no more blocks than a small GPU runs at once
 
 
 class _Draw(ctypes.Structure):
@@ -36,5 +37,6 @@ def sample(logits: Tensor, sampling: Sequence[Sampling], positions: Sequence[int
     for first in range(0, rows, _ROWS_PER_LAUNCH):
         part = draws[first : first + _ROWS_PER_LAUNCH]
         packed = (_Draw * _ROWS_PER_LAUNCH)(*part)
-        SAMPLE(len(part), 1024, tokens[first:], logits[first:], logits.stride(0), vocabulary, packed)
+        shares = max(1, min(_BLOCKS // len(part), -(-vocabulary // _LOGITS_PER_BLOCK)))
+        SAMPLE((len(part), shares), 1024, tokens[first:], logits[first:], logits.stride(0), vocabulary, packed)
     return tokens
