@@ -63,6 +63,13 @@ __device__ inline T warp_reduce(T value, Op op) {
   return value;
 }
 
+// Over each four neighbouring lanes.
+template <class T, class Op>
+__device__ inline T quad_reduce(T value, Op op) {
+  value = op(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return op(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
 // Over a one-dimensional block of whole warps; every thread gets the result. `op` must leave values as they
 // are when given 0, as sums and maxima of unsigned numbers do.
 template <class T, class Op>

@@ -1,34 +1,29 @@
-// Products with a few tokens, in float32.
+// Products with a few tokens, without tensor cores.
 #include "product.cuh"
-#include "quant.cuh"
+#include "spans.cuh"
 
 namespace ktray {
 
 constexpr int kThreads = 256;
-constexpr int kRowsPerTeam = 4;   // an activation is four times the size of a quant or more, so it is reused
-constexpr int kSpan = 2 * kUnit;  // columns that a thread takes at a time; most types give them one scale
-constexpr int kSpansAhead = 2;    // how far prefetches run ahead of a thread
+constexpr int kRowsPerTeam = 4;  // an activation is four times the size of a quant or more, so it is reused
+constexpr int kSpansAhead = 2;   // how far prefetches run ahead of a thread
 constexpr int kSmallestTeam = 4;
 
-// Padded, so that neighbouring threads read from different banks.
-struct Span {
-  float4 quad[kSpan / 4 + 1];
-};
-
 // Evaluates columns [start, end) of the block's tokens, each by warps of its own. Returns this thread's squares.
-template <int kTokens, int kSpans>
-__device__ inline float stage_inputs(const Inputs& x, int token, int start, int end, Span (&spans)[kSpans]) {
+template <int kTokens, class Staged, int kSpans>
+__device__ inline float stage_inputs(const Inputs& x, int token, int start, int end, Staged (&spans)[kSpans]) {
   constexpr int kStep = 4 * kThreads / kTokens;
-  const int thread = (threadIdx.y * blockDim.x + threadIdx.x) % (kThreads / kTokens);
+  const u32 own = (threadIdx.y * blockDim.x + threadIdx.x) % (kThreads / kTokens) * 4;
   float squares = 0.f;
 #pragma unroll 1
-  for (int column = start + 4 * thread; column < end; column += kQuads * kStep) {
+  for (int first = start; first < end; first += kQuads * kStep) {
     Quads values;
-    squares += x.load(token, blockIdx.z, column, kStep, end, values);
+    squares += x.load(token, blockIdx.z, first + own, kStep, end, values);
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      const u32 at = column - start + i * kStep;
-      if (at < end - start) spans[at / kSpan].quad[at % kSpan / 4] = values[i];
+      if (first + i * kStep >= end) break;
+      const u32 column = first + i * kStep + own;
+      spans[column / kSpan % kSpans].put(own % kSpan / 4, values[i], column < end);
     }
   }
   return squares;
@@ -41,8 +36,9 @@ template <class Type, int kTokens, int kChunk>
 __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 3 : 2)
     gemv(const Inputs x, const Product p, const Selection selection) {
   constexpr int kSums = kRowsPerTeam * kTokens, kWarpsPerToken = kThreads / kWarp / kTokens;
-  __shared__ Span inputs[kTokens][kChunk / kSpan];
-  __shared__ float partial[kThreads / kSmallestTeam][kSums], warp_squares[kThreads / kWarp];
+  using Staged = Span<kStoresFloats<Type>>;
+  __shared__ Staged inputs[kTokens][kChunk / kSpan];
+  __shared__ float warp_squares[kThreads / kWarp];
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, own_token = thread / (kThreads / kTokens);
   const int first_row = (blockIdx.x * blockDim.y + threadIdx.y) * kRowsPerTeam, first_token = blockIdx.y * kTokens;
 
@@ -85,21 +81,13 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 3 : 2)
       prefetch_span(span + kSpansAhead * blockDim.x);
 #pragma unroll
       for (int unit = 0; unit < kSpan / kUnit; ++unit) {
-        Unit w[kRowsPerTeam];
+        typename Staged::Weights w[kRowsPerTeam];
         // Written as bits, the two units are seen to lie in one block, whose scales are then decoded once.
 #pragma unroll
         for (int r = 0; r < kRowsPerTeam; ++r) Type::decode(rows[r], span << 1 | unit, w[r]);
 #pragma unroll
-        for (int i = 0; i < kUnit; i += 4) {
-#pragma unroll
-          for (int t = 0; t < kTokens; ++t) {
-            const float4 v = inputs[t][span % (kChunk / kSpan)].quad[(unit * kUnit + i) / 4];
-#pragma unroll
-            for (int r = 0; r < kRowsPerTeam; ++r) {
-              float& sum = sums[t * kRowsPerTeam + r];
-              sum = fmaf(w[r][i + 3], v.w, fmaf(w[r][i + 2], v.z, fmaf(w[r][i + 1], v.y, fmaf(w[r][i], v.x, sum))));
-            }
-          }
+        for (int s = 0; s < kSums; ++s) {
+          sums[s] = inputs[s / kRowsPerTeam][span % (kChunk / kSpan)].add_product(sums[s], unit, w[s % kRowsPerTeam]);
         }
       }
     }
@@ -115,6 +103,10 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 3 : 2)
     for (int s = 0; s < kSums; ++s) sums[s] += __shfl_xor_sync(kAllLanes, sums[s], step);
   }
   const int warps = (blockDim.x + kWarp - 1) / kWarp;
+  // The inputs' memory is used again.
+  static_assert(sizeof(inputs) >= kThreads / kSmallestTeam * sizeof(sums));
+  const auto partial = reinterpret_cast<float(*)[kSums]>(inputs);
+  __syncthreads();
   if (threadIdx.x % kWarp == 0) {
 #pragma unroll
     for (int s = 0; s < kSums; ++s) partial[threadIdx.y * warps + threadIdx.x / kWarp][s] = sums[s];

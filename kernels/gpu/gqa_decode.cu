@@ -58,7 +58,7 @@ struct Attending {
       scores[i] = token_of(i) < count ? products[i / 2][i % 2] * scale : minus_infinity();
       top = fmaxf(top, scores[i]);
     }
-    top = across_team(top, Max{});
+    top = quad_reduce(top, Max{});
     const float fade = exp2f(largest - top);
     const u32 early = round_to_halves(exp2f(scores[0] - top), exp2f(scores[1] - top));
     const u32 late = round_to_halves(exp2f(scores[2] - top), exp2f(scores[3] - top));
@@ -83,7 +83,7 @@ struct Attending {
 
   // Each query's mean value, and the logarithm of its weight.
   __device__ void finish(u16 (&means)[kHeads][kSize + 8], float (&weights)[kHeads]) {
-    total = across_team(total, Sum{});
+    total = quad_reduce(total, Sum{});
     if (member == 0) weights[team] = largest + log2f(total);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -102,12 +102,6 @@ struct Attending {
   __device__ float of_query(float value, int i) const { return __shfl_sync(kAllLanes, value, 4 * (2 * member + i)); }
 
   static __device__ float both(u32 halves) { return half_to_float((u16)halves) + half_to_float((u16)(halves >> 16)); }
-
-  template <class Op>
-  static __device__ float across_team(float value, Op op) {
-    value = op(value, __shfl_xor_sync(kAllLanes, value, 1));
-    return op(value, __shfl_xor_sync(kAllLanes, value, 2));
-  }
 };
 
 // Lane i has the logarithm of part i's weight, or -inf. Sets `merged`, whose entry j is channel lane + 32 j, to the

@@ -85,6 +85,13 @@ __device__ inline unsigned round_to_bfloats(float first, float second) {
   return pair;
 }
 
+// `sum` plus the products of four int8s with four int16s, two in each word.
+__device__ inline int add_products(int sum, unsigned bytes, unsigned first, unsigned second) {
+  asm("dp2a.lo.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(first), "r"(bytes));
+  asm("dp2a.hi.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(second), "r"(bytes));
+  return sum;
+}
+
 // c (16 x 8) += a (16 x 16) b (16 x 8), across a warp.
 __device__ inline void mma_halves(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   asm volatile(

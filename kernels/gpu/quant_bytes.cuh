@@ -1,4 +1,4 @@
-// What the decoders share: reading packed fields, and turning 16 bytes into 16 floats.
+// What the decoders share: reading packed fields, and turning 16 bytes into a result.
 #pragma once
 
 #include "common.cuh"
@@ -10,6 +10,12 @@ using Unit = float[kUnit];
 
 struct Bytes16 {
   u32 word[4];
+};
+
+// A unit whose values are `quants` as int8s, times `scale`, plus `base`.
+struct Levels {
+  Bytes16 quants;
+  float scale, base;
 };
 
 // From a multiple of kAlignment, by as few loads as that allows. No word without a wanted byte is touched.
@@ -32,6 +38,24 @@ __device__ inline Bytes16 read_bytes(const u8* address) {
     Bytes16 bytes;
 #pragma unroll
     for (int i = 0; i < 4; ++i) bytes.word[i] = __funnelshift_r(words[i], words[i + 1], 8 * skew);
+    return bytes;
+  }
+}
+
+// The same from `start + offset`, where the offset is a multiple of four and the block goes on after the bytes.
+// Reads from one `start` then share their arithmetic, and neighbours a word.
+template <int kAlignment>
+__device__ inline Bytes16 read_inner_bytes(const u8* start, u32 offset) {
+  if constexpr (kAlignment >= 4) {
+    return read_bytes<kAlignment>(start + offset);
+  } else {
+    const u32 skew = (u32)(u64)start & (4 - kAlignment);
+    const u8* words = start - skew + offset;
+    Bytes16 bytes;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      bytes.word[i] = __funnelshift_r(read<u32>(words + 4 * i), read<u32>(words + 4 * i + 4), 8 * skew);
+    }
     return bytes;
   }
 }
@@ -63,6 +87,14 @@ __device__ inline Bytes16 join(Bytes16 low, const Bytes16& high) {
   return low;
 }
 
+// The low 16 bits of `bits`, one to a byte.
+__device__ inline Bytes16 spread_bits(u32 bits) {
+  Bytes16 bytes;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) bytes.word[i] = (bits >> 4 * i & 15) * 0x00204081u & 0x01010101u;
+  return bytes;
+}
+
 // 128 plus a byte that is below 128. Planting it in a mantissa is several times quicker than converting an
 // integer.
 __device__ inline float above_128(const Bytes16& bytes, int i) {
@@ -89,5 +121,15 @@ __device__ inline void expand_int8(const Bytes16& quants, float scale, Unit& out
     out[i] = (__uint_as_float(bits) - (8388608.f + 128.f)) * scale;
   }
 }
+
+__device__ inline void expand_offset(const Bytes16& quants, float offset, float scale, Levels& out) {
+  out = {quants, scale, -offset * scale};
+}
+
+__device__ inline void expand_affine(const Bytes16& quants, float scale, float base, Levels& out) {
+  out = {quants, scale, base};
+}
+
+__device__ inline void expand_int8(const Bytes16& quants, float scale, Levels& out) { out = {quants, scale, 0.f}; }
 
 }  // namespace ktray

@@ -59,4 +59,15 @@ struct FP8 {
   }
 };
 
+template <class Type>
+constexpr bool kStoresFloats = false;
+template <>
+constexpr bool kStoresFloats<F32> = true;
+template <>
+constexpr bool kStoresFloats<F16> = true;
+template <>
+constexpr bool kStoresFloats<BF16> = true;
+template <>
+constexpr bool kStoresFloats<FP8> = true;
+
 }  // namespace ktray

@@ -10,12 +10,14 @@ namespace ktray {
 template <int kBits, int kAlignment>
 __device__ inline Bytes16 read_plane(const u8* plane, u32 place) {
   constexpr int kFields = 8 / kBits;
-  return field<kBits>(read_bytes<kAlignment>(plane + place / 2 / kFields * 32 + place % 2 * 16), place / 2 % kFields);
+  const Bytes16 bytes = read_inner_bytes<kAlignment>(plane + place / 2 / kFields * 32, place % 2 * 16);
+  return field<kBits>(bytes, place / 2 % kFields);
 }
 
 // Q4_K and Q5_K start with halves that multiply the scales and the minima, and 12 bytes holding a 6-bit scale
 // and minimum for each group of 32.
-__device__ inline void expand_group(const u8* block, u32 group, const Bytes16& quants, Unit& out) {
+template <class Out>
+__device__ inline void expand_group(const u8* block, u32 group, const Bytes16& quants, Out& out) {
   const Bytes16 head = read_bytes<16>(block);
   // Groups 0-3 have the low six bits of a byte each. Groups 4-7 have a nibble, and those bytes' top bits.
   const u32 scales = group < 4 ? head.word[1] : (head.word[3] & 0x0f0f0f0fu) | (head.word[1] >> 2 & 0x30303030u);
@@ -27,7 +29,8 @@ __device__ inline void expand_group(const u8* block, u32 group, const Bytes16& q
 
 // 84 bytes: a 4-bit scale and minimum for each 16 values, bit pairs, and halves that multiply the former.
 struct Q2K {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 16 * 84;
     const u32 place = unit % 16, factors = read<u8>(block + place), halves = read<u32>(block + 80);
     const float scale = half_to_float((u16)halves) * (float)(factors & 15);
@@ -39,7 +42,8 @@ struct Q2K {
 // 110 bytes: 32 of high bits, 64 of low pairs, 8 and 4 with the low nibbles and high pairs of a scale for each
 // 16 values, and a half that multiplies those. Quants are offset by 4 and scales by 32.
 struct Q3K {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 16 * 110;
     const u32 place = unit % 16;
     const int low = read<u8>(block + 96 + place % 8) >> place / 8 * 4 & 15;
@@ -51,7 +55,8 @@ struct Q3K {
 
 // 144 bytes: 16 of scales, then nibbles.
 struct Q4K {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 16 * 144;
     expand_group(block, unit % 16 / 2, read_plane<4, 16>(block + 16, unit % 16), out);
   }
@@ -59,7 +64,8 @@ struct Q4K {
 
 // 176 bytes: 16 of scales, 32 of high bits, then nibbles.
 struct Q5K {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 16 * 176;
     const u32 place = unit % 16;
     const Bytes16 quants = join<4>(read_plane<4, 16>(block + 48, place), read_plane<1, 16>(block + 16, place));
@@ -70,10 +76,12 @@ struct Q5K {
 // 210 bytes: 128 of low nibbles, folded in runs of 64 bytes, 64 of high pairs, an int8 scale for each 16 values,
 // and a half that multiplies those. Quants are offset by 32.
 struct Q6K {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 16 * 210;
     const u32 place = unit % 16;
-    const Bytes16 low = field<4>(read_bytes<2>(block + place / 8 * 64 + place % 4 * 16), place / 4 % 2);
+    const u8* run = block + place / 8 * 64 + place / 2 % 2 * 32;
+    const Bytes16 low = field<4>(read_inner_bytes<2>(run, place % 2 * 16), place / 4 % 2);
     const float scale = read_half(block + 208) * (float)read<signed char>(block + 192 + place);
     expand_offset(join<4>(low, read_plane<2, 2>(block + 128, place)), 32.f, scale, out);
   }

@@ -5,17 +5,10 @@
 
 namespace ktray {
 
-// The low 16 bits of `bits`, one to a byte.
-__device__ inline Bytes16 spread_bits(u32 bits) {
-  Bytes16 bytes;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) bytes.word[i] = (bits >> 4 * i & 15) * 0x00204081u & 0x01010101u;
-  return bytes;
-}
-
 // 18 bytes: a half scale, then nibbles offset by 8.
 struct Q40 {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 2 * 18;
     expand_offset(field<4>(read_bytes<2>(block + 2), unit % 2), 8.f, read_half(block), out);
   }
@@ -23,7 +16,8 @@ struct Q40 {
 
 // 20 bytes: a half scale, a half minimum, then nibbles.
 struct Q41 {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 2 * 20;
     expand_affine(field<4>(read_bytes<4>(block + 4), unit % 2), read_half(block), read_half(block + 2), out);
   }
@@ -31,7 +25,8 @@ struct Q41 {
 
 // 22 bytes: a half scale, 32 high bits, then nibbles. Quants are offset by 16.
 struct Q50 {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 2 * 22;
     const Bytes16 low = field<4>(read_bytes<2>(block + 6), unit % 2);
     const Bytes16 high = spread_bits(read<u16>(block + 2 + unit % 2 * 2));
@@ -41,7 +36,8 @@ struct Q50 {
 
 // 24 bytes: a half scale, a half minimum, 32 high bits, then nibbles.
 struct Q51 {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 2 * 24;
     const Bytes16 low = field<4>(read_bytes<8>(block + 8), unit % 2);
     const Bytes16 high = spread_bits(read<u16>(block + 4 + unit % 2 * 2));
@@ -51,7 +47,8 @@ struct Q51 {
 
 // 34 bytes: a half scale, then int8s.
 struct Q80 {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 2 * 34;
     expand_int8(read_bytes<2>(block + 2 + unit % 2 * 16), read_half(block), out);
   }

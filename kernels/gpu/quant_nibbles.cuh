@@ -21,7 +21,8 @@ __device__ inline Bytes16 look_up(const Bytes16& levels, Bytes16 nibbles) {
 
 // 32 values in 18 bytes: a half scale, then nibbles.
 struct IQ4NL {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 2 * 18;
     expand_int8(look_up(iq4_levels(), field<4>(read_bytes<2>(block + 2), unit % 2)), read_half(block), out);
   }
@@ -30,7 +31,8 @@ struct IQ4NL {
 // 256 values in 136 bytes: a half, 2 and 4 bytes with the high pairs and low nibbles of a scale for each 32
 // values, then nibbles. Scales are offset by 32.
 struct IQ4XS {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 16 * 136;
     const u32 group = unit % 16 / 2;
     const uint2 head = read<uint2>(block);
@@ -42,7 +44,8 @@ struct IQ4XS {
 
 // 32 values in 17 bytes: an exponent with a bias of 127, then E2M1 floats. Doubled, these are integers.
 struct MXFP4 {
-  static __device__ void decode(const u8* row, u32 unit, Unit& out) {
+  template <class Out>
+  static __device__ void decode(const u8* row, u32 unit, Out& out) {
     const u8* block = row + unit / 2 * 17;
     const Bytes16 doubled = {{0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu}};
     const u32 exponent = read<u8>(block);

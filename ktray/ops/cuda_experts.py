@@ -96,7 +96,7 @@ def _bounded(bank: ExpertBank, counts: np.ndarray) -> Iterator[tuple[int, Expert
 
 
 class _Pairs:
-    """Multiplies each pair by itself, in float32."""
+    """Multiplies each pair by itself."""
 
     def __init__(self, tokens: _Tokens, bank: ExpertBank, first: int) -> None:
         self._tokens, self._bank, self._first = tokens, bank, first

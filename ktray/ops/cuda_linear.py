@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ktray.ops.base import Matrix
 from ktray.ops.cuda_inputs import Activations, Inputs
-from ktray.ops.cuda_types import GEMM_ROWS, GEMV_CHUNKS, LARGE_TILE, SMALL_TILE, TypeKernels, type_kernels
+from ktray.ops.cuda_types import GEMM_ROWS, GEMV_STEPS, LARGE_TILE, SMALL_TILE, TypeKernels, type_kernels
 
 # Up to here the tensor-core kernel has too few tiles to fill a GPU.
 MAX_GEMV_TOKENS = 16
@@ -16,8 +16,8 @@ MAX_GEMV_TOKENS = 16
 _WEIGHTS_PER_LAUNCH = 3
 # See kernels/gpu/gemv.cu.
 _GEMV_THREADS, _ROWS_PER_TEAM, _SPAN, _SMALLEST_TEAM = 256, 4, 32, 4
-# Roughly what fills a large GPU.
-_BUSY_THREADS = 60_000
+# Roughly a block for each multiprocessor of a large GPU. That leaves room for the next kernels to start early.
+_BUSY_THREADS = 30_000
 BUSY_TILES = 128
 
 
@@ -56,7 +56,7 @@ def multiply(x: Activations, weights: Sequence[Matrix], y: Tensor, scale: float,
             tile = LARGE_TILE if tokens > SMALL_TILE and tiles >= BUSY_TILES else SMALL_TILE
             gemm(kernels, tile, x.packed(kernels.operands), product, _BY_HEAD, divide_up(tokens, tile), heads)
         else:
-            step = next((n for n in GEMV_CHUNKS if n >= tokens), max(GEMV_CHUNKS))
+            step = next((n for n in GEMV_STEPS if n >= tokens), GEMV_STEPS[-1])
             gemv(kernels, step, x.as_given(), product, _BY_HEAD, heads)
 
 
@@ -91,7 +91,7 @@ def gemm(
 def gemv(kernels: TypeKernels, step: int, x: Inputs, product: Product, selection: Selection, heads: int = 1) -> None:
     """A block takes `step` tokens."""
     teams, steps = divide_up(product.rows, _ROWS_PER_TEAM), divide_up(product.tokens, step)
-    team = _team_size(teams * steps * heads, min(product.columns, GEMV_CHUNKS[step]) // _SPAN)
+    team = _team_size(teams * steps * heads, min(product.columns, kernels.chunks[step]) // _SPAN)
     block = team, _GEMV_THREADS // team
     kernels.gemv[step]((divide_up(teams, block[1]), steps, heads), block, x, product, selection)
 

@@ -6,10 +6,9 @@ import math
 import torch
 
 from ktray.ops.nvrtc import Kernel
-from ktray.weights.quant import F16, F32, QuantType
+from ktray.weights.quant import F16, F32, FP8, QuantType
 
-# For each number of tokens that a gemv takes at once, the columns of them that fit in its shared memory.
-GEMV_CHUNKS = {1: 4096, 4: 2048, 8: 1024}
+GEMV_STEPS = (1, 4, 8)  # tokens of a gemv's block
 SMALL_TILE, LARGE_TILE = 32, 128  # tokens of a gemm's block
 GEMM_ROWS = 128  # and its rows and threads
 
@@ -21,9 +20,12 @@ class TypeKernels:
     def __init__(self, quant: QuantType) -> None:
         decoder = "ktray::" + quant.name.replace("_", "")
         self.embed = Kernel("rows.cu", f"ktray::embed<{decoder}>", overlaps=True)
+        # The columns of a gemv's inputs that its shared memory holds, as floats or as int16s.
+        room = 8192 if quant.is_float or quant == FP8 else 16384
+        self.chunks = {tokens: min(8192, room // tokens) for tokens in GEMV_STEPS}
         self.gemv = {
             tokens: Kernel("gemv.cu", f"ktray::gemv<{decoder}, {tokens}, {chunk}>", overlaps=True)
-            for tokens, chunk in GEMV_CHUNKS.items()
+            for tokens, chunk in self.chunks.items()
         }
         # Tensor cores would round an F32 weight.
         tiles = () if quant == F32 else (SMALL_TILE, LARGE_TILE)

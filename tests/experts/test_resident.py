@@ -15,14 +15,15 @@ from ktray.ops.cuda import CudaOps
 from ktray.ops.cuda_experts import ExpertBank, RoutedTokens, kernels_for
 from ktray.ops.expert_scratch import MOST_CHOICES, scratch_bytes
 from ktray.ops.nvrtc import load_all
-from ktray.weights.quant import BF16, F16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
+from ktray.weights.quant import BF16, F16, F32, FP8, Q4_K, Q6_K, Q8_0, QUANT_TYPES
 from tests.support.blocks import random_weight
 
 pytestmark = pytest.mark.gpu
 
 # Relative errors of a token's result. On tensor cores six operands are rounded to bfloat16's eight bits, each
 # by 0.002 of itself in the mean, and the activation passes some of that on twice.
-FLOAT32, BFLOAT16 = 2e-5, 0.01
+# With a few tokens, quantised weights have only their inputs rounded, to int16s: by 0.00003 in the mean.
+FLOAT32, INT16, BFLOAT16 = 2e-5, 1e-4, 0.01
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +82,10 @@ def assert_matches(result, experts, call, tolerance):
 def test_experts_of_every_type_decode_and_prefill(ops, quant):
     experts = random_experts([quant] * 3, 5)
     resident = hold(ops, experts)
-    for tokens, tolerance in [(2, FLOAT32), (70, FLOAT32 if quant == F32 else BFLOAT16)]:
+    for tokens, tolerance in [
+        (2, FLOAT32 if quant.is_float or quant == FP8 else INT16),
+        (70, FLOAT32 if quant == F32 else BFLOAT16),
+    ]:
         call = random_call(experts, tokens, 2)
         assert_matches(run(ops, resident, call), experts, call, tolerance)
 
@@ -94,7 +98,7 @@ def test_experts_of_every_type_decode_and_prefill(ops, quant):
 def test_gate_up_and_down_may_differ_in_type(ops, types, hidden, width, tokens):
     experts = random_experts(types, 7, hidden, width)
     call = random_call(experts, tokens, 3)
-    assert_matches(run(ops, hold(ops, experts), call), experts, call, FLOAT32 if tokens <= 3 else BFLOAT16)
+    assert_matches(run(ops, hold(ops, experts), call), experts, call, INT16 if tokens <= 3 else BFLOAT16)
 
 
 @pytest.mark.parametrize("count", [6, 512])
@@ -106,7 +110,7 @@ def test_a_long_chunk_is_taken_in_parts_and_gives_the_same_bits_each_time(ops, c
     np.testing.assert_array_equal(run(ops, resident, call), result)
 
 
-@pytest.mark.parametrize(("tokens", "tolerance"), [(1, FLOAT32), (4, FLOAT32), (20, BFLOAT16)])
+@pytest.mark.parametrize(("tokens", "tolerance"), [(1, INT16), (4, INT16), (20, BFLOAT16)])
 def test_a_graph_follows_the_choices_of_each_replay(ops, tokens, tolerance):
     experts = random_experts([Q4_K, Q4_K, Q6_K], 8)
     resident = hold(ops, experts)
@@ -128,7 +132,7 @@ def test_only_held_layers_are_added_and_shared_experts_run_once_in_each(ops):
     residual = torch.zeros_like(inputs[0])
     for layer in (2, 3, 4):
         resident.add_to(residual, layer, *inputs, lambda: residual.add_(1 / 64))
-    assert_matches(residual.cpu().numpy() - 3 / 64, experts, call, FLOAT32)
+    assert_matches(residual.cpu().numpy() - 3 / 64, experts, call, INT16)
 
 
 def test_the_scratch_space_is_as_planned(ops):
@@ -163,7 +167,7 @@ def run_banks(ops, call, banks, counted):
 
 
 @pytest.mark.parametrize("counted", [False, True])
-@pytest.mark.parametrize(("tokens", "tolerance"), [(1, FLOAT32), (9, FLOAT32), (17, BFLOAT16), (300, BFLOAT16)])
+@pytest.mark.parametrize(("tokens", "tolerance"), [(1, INT16), (9, INT16), (17, BFLOAT16), (300, BFLOAT16)])
 def test_banks_add_up_to_the_layer_and_skip_other_choices(ops, tokens, tolerance, counted):
     experts = random_experts([Q4_K, Q4_K, Q8_0], 24, 256, 160)
     x, ids, weights = random_call(experts, tokens, 10)

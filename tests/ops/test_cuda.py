@@ -8,7 +8,7 @@ from ktray.messages.generation import Sampling
 from ktray.ops.cuda import CudaOps
 from ktray.ops.cuda_linear import MAX_GEMV_TOKENS
 from ktray.ops.routing import Routing
-from ktray.weights.quant import F16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
+from ktray.weights.quant import F16, F32, FP8, Q4_K, Q6_K, Q8_0, QUANT_TYPES
 from ktray.weights.weight import Weight
 from tests.support.blocks import random_weight
 
@@ -28,12 +28,21 @@ def random_input(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
+def in_int16(x):
+    """Each 16 values in steps of the least power of two that keeps them below 2**15."""
+    units = x.double().unflatten(-1, (-1, 16))
+    steps = 2 ** (units.abs().amax(-1, keepdim=True) / 32767.5).log2().floor() * 2
+    return ((units / steps).round() * steps).flatten(-2)
+
+
 def product(x, weight):
     """In float64, from operands rounded as the kernel for this many tokens rounds them."""
     w = torch.from_numpy(weight.to_floats())
     if weight.type != F32 and len(x) > MAX_GEMV_TOKENS:
         dtype = torch.float16 if weight.type == F16 else torch.bfloat16
         x, w = x.to(dtype), w.to(dtype)
+    elif not weight.type.is_float and weight.type != FP8:
+        x = in_int16(x.float())
     return torch.einsum("t...c,...rc->t...r", x.double(), w.double())
 
 
@@ -107,6 +116,15 @@ def test_weights_that_share_a_launch_keep_their_places(ops, tokens):
     assert_matches(result, torch.cat([product(x, weight) for weight in weights], dim=1))
 
 
+def test_activations_of_any_size_keep_16_bits(ops):
+    weight, x = random_weight(Q4_K, 9, 256), random_input(5, 256).clamp(-3, 3)
+    x[:, ::16] = torch.tensor([4 - 2**-22, -4, 4, 4 - 2**-13, 2**-14 - 4])[:, None]  # about the edge of an int16
+    matrix = ops.load(weight)
+    for size in (2.0**-100, 1.0, 2.0**100):
+        assert_matches(ops.linear((x * size).to(ops.device), [matrix]), product(x, weight) * size)
+    assert not ops.linear(torch.zeros(1, 256, device=ops.device), [matrix]).any()
+
+
 def test_an_input_may_start_at_any_column(ops):
     weight, x = random_weight(F16, 8, 64), random_input(2, 68)
     assert_matches(ops.linear(x.to(ops.device)[:, 1:65], [ops.load(weight)]), product(x[:, 1:65], weight))
@@ -133,7 +151,8 @@ def test_graphs_that_share_memory_replay_in_any_order(ops):
     for step, n in enumerate([1, 3, 2, 3, 1]):
         values = random_input(n, 256) + step
         x[:n] = values.to(ops.device)
-        assert_matches(replays[n](), product(product(values, weight), weight))
+        inner = ops.linear(x[:n], [matrix]).cpu()
+        assert_matches(replays[n](), product(inner, weight))
 
 
 @pytest.mark.parametrize("hopper", [True, False])

@@ -39,7 +39,7 @@ def sources(tmp_path, monkeypatch):
     [pytest.param([Q6_K], id="one type"), pytest.param(QUANT_TYPES.values(), id="all", marks=pytest.mark.slow)],
 )
 def test_every_kernel_compiles_for_sm_86_within_its_shared_memory(types):
-    """Decoders are not templates, so any one type's kernels show that all of them parse. Q6_K's need the most."""
+    """Q6_K's tiles need the most, and the floats' gemv. The other decoders are compiled as host C++ too."""
     listed = [*kernels_for(types), *cuda_experts.kernels_for(types), *flashinfer.GQA_DECODE.values()]
     dynamic = {(kernel.file, kernel.name): kernel.shared_bytes for kernel in listed}
     # Any one kernel of a file brings with it all those that are not templates.

@@ -7,7 +7,7 @@ import torch
 from ktray.messages.generation import Sampling
 from ktray.ops.cpu import CpuOps
 from ktray.ops.routing import Routing
-from ktray.weights.quant import BF16, F32, Q4_K, Q6_K, Q8_0, QUANT_TYPES
+from ktray.weights.quant import BF16, F32, FP8, Q4_K, Q6_K, Q8_0, QUANT_TYPES
 from ktray.weights.weight import Weight
 from tests.support.blocks import ISAS, cpus, instruction_set, int8_variance, random_weight
 
@@ -53,6 +53,13 @@ def get(tensor):
     return tensor.cpu().numpy()
 
 
+def int16_variance(x, quant):
+    """What the GPU adds for a few tokens: each 16 values have steps of at most 2**-14 of their largest."""
+    if quant.is_float or quant == FP8:
+        return np.zeros(x.shape)
+    return np.repeat((abs(x).reshape(*x.shape[:-1], -1, 16).max(-1) * 2.0**-14) ** 2 / 12, 16, axis=-1)
+
+
 def product(ops, x, weight, exact_input=False):
     """The float64 product, and how far from it this device may be."""
 
@@ -66,6 +73,8 @@ def product(ops, x, weight, exact_input=False):
 
         if weight.type != F32 and len(x) > MAX_GEMV_TOKENS:
             variance = times(x**2, w**2) * 2 * 2.0**-16 / 3  # both factors rounded to bfloat16
+        elif not exact_input:
+            variance = times(int16_variance(x, weight.type), w**2)
     elif not exact_input:
         variance = times(int8_variance(x, weight.type), w**2)
     return times(x, w), 6 * np.sqrt(variance) + 8 * EPSILON * times(abs(x), abs(w))
