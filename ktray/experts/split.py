@@ -59,7 +59,7 @@ class Splitter:
 
         # Too few guesses are made up for once the layer has chosen, but too many leave the shards idle.
         guesses = (in_use - taken) * (_GUESSED_SHARE if taken else 1)
-        guesses *= in_use >= _WORTH_GUESSING * np.count_nonzero(~cached)
+        guesses *= in_use >= _WORTH_GUESSING * int((~cached).sum())
         return Split(order[:taken], np.sort(order[taken:]), float(computing[taken]), upload, round(guesses))
 
     def observe(self, tokens: int, split: Split, shard_seconds: float) -> None:
