@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import asdict
 from typing import Any
@@ -21,6 +22,8 @@ from ktray.settings import Settings
 
 _HEALTH_SECONDS = 5
 _ADMISSION_SECONDS = 30  # long enough that a burst of requests is not taken for an absent engine
+_LIMITS_SECONDS = 60  # a restarted engine plans afresh, and no request may have noticed the restart
+_DOUBT_SECONDS = 2  # without a first token, before asking whether there is an engine at all
 
 
 class EngineDeployment:
@@ -70,45 +73,67 @@ class EngineHandle:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._handle: Any = handle
         self._generate = handle.options(method_name="generate", stream=True)
+        self._limits: EngineLimits | None = None
+        self._limits_expire = 0.0
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         outputs: Any = self._generate.remote(request)
         finished = False
         try:
-            with _as_unavailable():
-                async for output in outputs:
+            with self._as_unavailable():
+                output = await self._first_of(outputs)
+                while output is not None:
                     finished = output.finish_reason is not None
                     yield output
+                    output = await anext(outputs, None)
         finally:
             if not finished:
                 outputs.cancel()
 
     async def limits(self) -> EngineLimits:
-        return await _ask(self._handle.limits, _ADMISSION_SECONDS)
+        """Remembered until a call fails, since asking would add milliseconds to every first token."""
+        if self._limits is None or time.monotonic() > self._limits_expire:
+            return await self._ask_limits()
+        return self._limits
 
     async def check_health(self) -> None:
-        await _ask(self._handle.check_health, _HEALTH_SECONDS)
+        await self._ask(self._handle.check_health, _HEALTH_SECONDS)
 
     async def stats(self) -> dict[str, Any]:
-        await self.limits()
-        return await _ask(self._handle.stats, None)  # a busy GPU may be slow to say what it holds
+        await self._ask_limits()
+        return await self._ask(self._handle.stats, None)  # a busy GPU may be slow to say what it holds
 
+    async def _first_of(self, outputs: Any) -> Output | None:
+        """A long prompt may take minutes, but a request must not wait as long for an engine that is loading."""
+        first = asyncio.ensure_future(anext(outputs, None))
+        try:
+            if not (await asyncio.wait([first], timeout=_DOUBT_SECONDS))[0]:
+                await self._ask_limits()
+            return await first
+        finally:
+            first.cancel()
 
-async def _ask(method: Any, seconds: float | None) -> Any:
-    """Serve holds a call for as long as there is no replica."""
-    response = method.remote()
-    try:
-        with _as_unavailable():
-            async with asyncio.timeout(seconds):
-                return await response
-    except TimeoutError:
-        response.cancel()
-        raise UnavailableError("the engine is loading the model") from None
+    async def _ask_limits(self) -> EngineLimits:
+        self._limits = limits = await self._ask(self._handle.limits, _ADMISSION_SECONDS)
+        self._limits_expire = time.monotonic() + _LIMITS_SECONDS
+        return limits
 
+    async def _ask(self, method: Any, seconds: float | None) -> Any:
+        """Serve holds a call for as long as there is no replica."""
+        response = method.remote()
+        try:
+            with self._as_unavailable():
+                async with asyncio.timeout(seconds):
+                    return await response
+        except TimeoutError:
+            response.cancel()
+            self._limits = None
+            raise UnavailableError("the engine is loading the model") from None
 
-@contextlib.contextmanager
-def _as_unavailable() -> Iterator[None]:
-    try:
-        yield
-    except (RayError, RayServeException) as error:
-        raise UnavailableError(explain(error, "the engine")) from None
+    @contextlib.contextmanager
+    def _as_unavailable(self) -> Iterator[None]:
+        try:
+            yield
+        except (RayError, RayServeException) as error:
+            self._limits = None
+            raise UnavailableError(explain(error, "the engine")) from None

@@ -15,6 +15,13 @@ NO_REPORTS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run`, Ray uploads the working folder
 }
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this is what keeps 127.0.0.1
+# Ray's processes share the experts' cores, or one spare core, and a first token passes through four of them.
+_FRUGAL = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # the deployments never block their loops once they serve
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_task_events_report_interval_ms": "0",  # there is no dashboard to show these two
+    "RAY_enable_metrics_collection": "0",
+}
 
 
 def embedded_environment(home: Path) -> dict[str, str]:
@@ -33,5 +40,5 @@ def embedded_environment(home: Path) -> dict[str, str]:
         # Its count includes shared memory, and at 95% it would kill the shard that holds the model.
         "RAY_memory_monitor_refresh_ms": "0",
     }
-    kept = {name: os.environ.get(name) or value for name, value in defaults.items()}
+    kept = {name: os.environ.get(name) or value for name, value in (defaults | _FRUGAL).items()}
     return kept | NO_REPORTS | LOOPBACK | {"HOME": str(home), "RAY_TMPDIR": str(home)}
