@@ -125,12 +125,17 @@ class Engine:
             self.fail(str(error) if isinstance(error, KtrayError) else f"the engine failed: {error!r}")
 
     def _start_steps(self) -> None:
-        while len(self._steps) < self._plan.steps_in_flight:
+        while len(self._steps) < self._queue_depth():
             parts = self._plan.settings.micro_batches or self._advisor.parts(len(self._scheduler.running))
             step = self._scheduler.schedule(parts)
             if step is None:
                 return
             self._steps.append((step, self._watch(self._run_step(step))))
+
+    def _queue_depth(self) -> int:
+        """A prompt's steps are too slow to gain from being prepared early, and a queued one cannot be cancelled."""
+        decoding = all(step.is_decode for step, _ in self._steps)
+        return self._plan.steps_in_flight if decoding else len(self._plan.stages) + 1
 
     def _finish(self, step: StepPlan, result: StepResult) -> None:
         for sequence in self._scheduler.finish_step(result):

@@ -48,6 +48,20 @@ def test_tokens_held_back_for_coalescing_go_out_even_if_no_more_come(pipeline):
     assert pipeline.run(scenario) == pipeline.generate([Request(PROMPT, 5)])[0]
 
 
+@pytest.mark.parametrize(("prompt", "depth"), [((1,), 3), ((1,) * 900, 2)])
+def test_fewer_steps_are_queued_for_a_prompt_than_for_a_stream(pipeline, prompt, depth):
+    async def scenario(engine):
+        queued = []
+        engine._run_step = lambda plan: queued.append(plan) or asyncio.Future()
+        request = asyncio.create_task(generate_all(engine, [Request(prompt, 100)]))
+        while not queued:
+            await asyncio.sleep(0)
+        request.cancel()
+        return len(queued)
+
+    assert pipeline.run(scenario) == depth
+
+
 def test_cancelling_frees_a_decoding_a_prefilling_and_a_queued_request(pipeline):
     async def scenario(engine):
         decoding = engine.generate(Request(PROMPT, 1000))
