@@ -85,12 +85,12 @@ class Sources:
     def __init__(self, files: Sequence[SliceFile | None]) -> None:
         """One for each shard. Raises `OSError` if this process cannot reach their memory."""
         self._copies = [(file.map(), file.offsets) for file in files if file]
-        self._in_place: list[Sequence[Expert]] = []
+        self.in_place: dict[int, Sequence[Expert]] = {}  # the layers that are read from the model's file
 
     def addresses(self, layer: int, experts: Sequence[Expert], shape: SlotShape) -> np.ndarray:
         """[experts, parts]."""
         if not self._copies or layer not in self._copies[0][1]:
-            self._in_place.append(experts)
+            self.in_place[layer] = experts
             return np.array([[weight.data.ctypes.data for weight in expert] for expert in experts], np.int64)
         by_shard = np.stack([memory.ctypes.data + offsets[layer] for memory, offsets in self._copies])
         numbers = np.arange(len(experts))

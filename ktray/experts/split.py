@@ -63,9 +63,9 @@ class Splitter:
         return Split(order[:taken], np.sort(order[taken:]), float(computing[taken]), upload, round(guesses))
 
     def observe(self, tokens: int, split: Split, shard_seconds: float) -> None:
-        """Takes the time that the shards really needed."""
+        """Takes the time that the shards really needed. Given no work, they are soon trusted with some again."""
         before = self._slowdowns.get(tokens.bit_length(), 1)
-        seen = min(shard_seconds / split.shard_seconds, 2 * before)  # a hiccup must not starve them of work for good
+        seen = min(shard_seconds / split.shard_seconds, 2 * before) if len(split.shards) else min(1, before)
         self._slowdowns[tokens.bit_length()] = before + _SMOOTHING * (seen - before)
 
 

@@ -39,6 +39,7 @@ class Hardware:
     node_bandwidth: float | None = None  # bytes per second
     pinned_limit: int | None = None
     available_bytes: int | None = None  # what other programs leave
+    object_store_bytes: int | None = None  # if Ray is running already
 
     @property
     def cpus(self) -> frozenset[int]:

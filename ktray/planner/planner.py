@@ -98,12 +98,10 @@ class Planner:
         for size in _LARGER_CHUNKS if plan.distinct_gpus and plan.shards and not settings.chunk_size else ():
             with contextlib.suppress(PlanError):
                 larger = self._lay_out(settings.model_copy(update={"chunk_size": size}), plan.pages)
-                memory = self.memory(larger)
-                if (
-                    memory.fits
-                    and memory.host.left >= _HOST_KEPT * host_left
-                    and len(larger.stages) == len(plan.stages)
-                ):
+                memory, store = self.memory(larger), self.hardware.object_store_bytes or math.inf
+                if larger.object_store_bytes > store or len(larger.stages) != len(plan.stages):
+                    continue
+                if memory.fits and memory.host.left >= _HOST_KEPT * host_left:
                     stages = enumerate(spend_spare(larger, self.hardware).stages)
                     if all(stage.stream_bytes for index, stage in stages if larger.host_layers_of(index)):
                         return replace(larger, settings=settings, notes=plan.notes)

@@ -54,8 +54,7 @@ def _spend_on(plan: DeploymentPlan, gpu: Gpu, hardware: Hardware) -> DeploymentP
     ready = _changed(plan, gpu, stream_bytes=1)
     for index in stages if settings.cuda_registration and not settings.experts_from_disk else ():
         sizes = [*itertools.accumulate(plan.sizes.experts[layer] for layer in plan.host_layers_of(index))]
-        pinned = bisect.bisect(sizes, measure_plan(ready, hardware).pinned.left - _PINNED_MARGIN)
-        ready = _with_stage(ready, index, pinned_layers=pinned)
+        ready = _with_stage(ready, index, pinned_layers=bisect.bisect(sizes, _pinnable_bytes(ready, hardware)))
     memory = measure_plan(ready, hardware)
     budget = memory.gpus[[*dict.fromkeys(stage.gpu for stage in plan.stages)].index(gpu)]
     room = max(0, spare_bytes(budget)) if memory.fits else 0
@@ -74,6 +73,13 @@ def _spend_on(plan: DeploymentPlan, gpu: Gpu, hardware: Hardware) -> DeploymentP
         note = f"{budget.name} has no memory left to stream experts through, so long prompts will be slower"
         plan, ready = (replace(each, notes=(*each.notes, note)) for each in (plan, ready))
     return ready if memory.fits and ready.gpu_share(stages[0]).computes else plan
+
+
+def _pinnable_bytes(plan: DeploymentPlan, hardware: Hardware) -> int:
+    """Of further experts. A host that is short of memory can drop pages of the model's file, but not pinned ones."""
+    memory = measure_plan(plan, hardware)
+    for_experts = (hardware.available_bytes or memory.host.capacity) - (memory.host.used - memory.host.experts)
+    return min(memory.pinned.left, for_experts - memory.pinned.experts) - _PINNED_MARGIN
 
 
 def _helping_gpus(plan: DeploymentPlan) -> list[Gpu]:

@@ -20,7 +20,6 @@ from ktray.messages.rates import Rates
 from ktray.ops.cuda import CudaOps
 from ktray.ops.routing import Routing
 from ktray.weights.quant import Q4_K, Q6_K
-from ktray.weights.weight import Weight
 from tests.support.devices import numa_layout, share_evenly
 from tests.support.experts import assert_matches, random_experts
 
@@ -41,12 +40,13 @@ def layers():
     kinds = {0: [Q4_K] * 3, 2: [Q4_K, Q4_K, Q6_K], 3: [Q4_K] * 3}
     made = {layer: random_experts(types, EXPERTS, HIDDEN, 768) for layer, types in kinds.items()}
     made[3].reverse()
-    return {layer: [Expert(*map(on_own_pages, expert)) for expert in experts] for layer, experts in made.items()}
+    shifts = (0, 8, 0)  # as safetensors may be aligned
+    return {layer: [Expert(*map(on_own_pages, each, shifts)) for each in experts] for layer, experts in made.items()}
 
 
-def on_own_pages(weight):
+def on_own_pages(weight, shift):
     """Pinning takes whole pages, and the driver refuses copies of other arrays that lie partly in them."""
-    return Weight(weight.type, weight.copy_to(np.empty(weight.nbytes + 8192, np.uint8)[4096:-4096]).data)
+    return weight.copy_to(np.empty(weight.nbytes + 8192 + shift, np.uint8)[4096 + shift : -4096])
 
 
 @contextlib.contextmanager

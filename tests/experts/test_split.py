@@ -64,6 +64,16 @@ def test_shards_that_prove_slower_than_measured_get_less():
     assert (len(first.shards), len(latest.shards)) == (73, 39)  # 128 * 60 / (60 + 45), and 128 * 20 / (20 + 45)
 
 
+def test_shards_get_work_again_after_a_busy_spell():
+    splitter, counts, taken = Splitter(RATES, 0), [1] * 8 + [0] * 120, []
+    for delay in [0.01] * 30 + [0] * 20:
+        latest = split(counts, splitter)
+        splitter.observe(128, latest, latest.shard_seconds + delay)
+        taken.append(len(latest.shards))
+    assert min(taken) == 0
+    assert taken[-1] >= taken[0] - 1 > 0
+
+
 @pytest.mark.parametrize("share", [0.07, 0.39, 0.61, 0.97])
 def test_a_decode_step_pulls_the_number_that_finishes_soonest(share):
     for misses, pulls in enumerate(count_pulls(share, 60)):

@@ -20,9 +20,9 @@ def planner(tmp_path_factory):
     return Planner(Model(write_sparse(tmp_path_factory.mktemp("model"), "R1-UD-Q2_K_XL")), None)
 
 
-def plan_on(planner, *gibs, pinned=None, **options):
+def plan_on(planner, *gibs, host=None, **options):
     gpus = tuple(Gpu(f"GPU-{i}", "Card", int(size * GIB)) for i, size in enumerate(gibs))
-    planner.hardware = Hardware((tuple(range(32)),), 512 * GIB, gpus, pinned_limit=pinned)
+    planner.hardware = Hardware((tuple(range(32)),), 512 * GIB, gpus, **host or {})
     return planner.plan(parse_settings({"model": "any"} | options))
 
 
@@ -50,6 +50,7 @@ def test_a_cache_speeds_up_the_estimate(planner):
         ([24], {"context_length": "128k"}, 2048),
         ([24], {"chunk_size": 300}, 300),
         ([24], {"expert_streaming": False}, 512),
+        ([24], {"host": {"object_store_bytes": 300 << 20}}, 1024),
         ([], {}, 512),
     ],
 )
@@ -91,7 +92,10 @@ def test_a_card_with_nothing_to_spare_still_runs_the_model(planner):
 
 def test_only_as_many_layers_are_pinned_as_may_be(planner):
     assert plan_on(planner, 24).stages[0].pinned_layers == 58
-    assert 90 * GIB < planner.memory(plan_on(planner, 24, 24, pinned=100 * GIB)).pinned.used <= 100 * GIB
+    assert (
+        90 * GIB < planner.memory(plan_on(planner, 24, 24, host={"pinned_limit": 100 * GIB})).pinned.used <= 100 * GIB
+    )
+    assert 190 * GIB < planner.memory(plan_on(planner, 24, host={"available_bytes": 200 * GIB})).pinned.used < 198 * GIB
     assert plan_on(planner, 24, cuda_registration=False).stages[0].pinned_layers == 0
 
 

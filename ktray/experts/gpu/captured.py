@@ -21,7 +21,7 @@ from ktray.ops.nvrtc import Kernel
 
 PULL = Kernel("streaming.cu", "ktray::pull_experts")
 _PULL_BLOCKS, _PULL_THREADS = 32, 256
-_PULL_ALIGNMENT = 16
+_PULL_ALIGNMENT = 8
 
 
 class Server(enum.IntEnum):

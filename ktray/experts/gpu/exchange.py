@@ -6,6 +6,7 @@ The three work at once. A captured step divides the experts in a kernel, and any
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import numpy as np
 import torch
@@ -30,8 +31,10 @@ from ktray.messages.step import StepCost
 from ktray.ops import cuda_experts
 from ktray.ops.base import Ops
 from ktray.ops.nvrtc import load_all
+from ktray.weights.pages import read_in
 
 KERNELS = (mailboxes.SEND, mailboxes.RECEIVE, mailboxes.ADD, captured.PULL, streamed.RENUMBER)
+_FEW_TOKENS = 64  # more use nearly all experts, so it hardly matters which are cached
 
 
 class GpuExchange:
@@ -77,6 +80,9 @@ class GpuExchange:
             slow = sum(not layer.pinned for layer in layers)
             self.notes.append(f"{refusal}; the experts of {slow} layers will be copied through buffers, more slowly")
         measured = [self._rates, *(self._calibrate(layers) if self._share.stream_bytes else ())]
+        for number, experts in self._sources.in_place.items():
+            if not self.layers[number].pinned:  # they may be on disk, which page faults read slowly
+                read_in(chain(*experts[: self.cache.size]))
         self.cache.fill(self._uploader)
         return slowest(measured)
 
@@ -84,6 +90,7 @@ class GpuExchange:
     def step(self, captured: bool, layers: range, tokens: int = 0) -> Iterator[None]:
         start, before = time.perf_counter(), self._round_seconds()
         self._calls = self.captured if captured else self.streamed
+        decodes = captured or (not self._share.captured_tokens and tokens <= _FEW_TOKENS)
         self.cache.begin_step()
         if not captured:
             self.streamed.begin_step(layers, tokens)
@@ -91,10 +98,10 @@ class GpuExchange:
             yield
             if self._unseen is not None:
                 self._demand.observe(self._unseen)
-            if captured or not self._share.captured_tokens:
+            if decodes:
                 self.cache.refill(self._demand, self._decode_seconds)
         self._unseen = self._calls.tokens.copy()
-        if captured or not self._share.captured_tokens:
+        if decodes:
             self._decode_seconds = time.perf_counter() - start
         served = np.bincount(self._calls.servers.ravel(), minlength=len(Server)).tolist()
         # While the GPU has work of its own, a round says nothing of the exchange, but the kernels' time does.

@@ -81,8 +81,8 @@ class StreamedCalls:
             self._compute(residual, layer, x, ids, weights)
         if len(for_shards):
             self._shards.collect(residual)
-            if splitter and split:
-                splitter.observe(len(x), split, shard_cost(self._shards.mailboxes).expert_seconds - busy)
+        if splitter and split:
+            splitter.observe(len(x), split, shard_cost(self._shards.mailboxes).expert_seconds - busy)
 
     def _order(self, layer: HostLayer, split: Split) -> None:
         self._ring.order(layer, split.uploads, split.upload_seconds)
