@@ -102,9 +102,12 @@ def workspace_bytes(plan: DeploymentPlan, stage: int) -> int:
     if isinstance(attention, MlaSpec):
         assert spec.latent_heads
         per_head = 2 * attention.rank + attention.rope_dim + spec.latent_heads.key_dim + spec.latent_heads.value_dim
-        attending = attention.heads * per_head
+        attending, attended = attention.heads * per_head, attention.heads * attention.rank
     else:
         attending = (3 * attention.heads + 2 * attention.kv_heads) * attention.head_dim
+        attended = attention.heads * attention.head_dim
+    if plan.stages[stage].gpu:  # attention's result is among its buffers, and the copy for tensor cores has 16 bits
+        attending -= attended // 2
     feeding = 3 * max(spec.shared_width, spec.dense_width if spec.dense_layers else 0)
     per_token = 4 * (4 * spec.hidden + max(attending, feeding))
     logits = 4 * spec.vocab_size * (stage == len(plan.stages) - 1)
