@@ -9,14 +9,13 @@ import torch
 from ktray.errors import PlanError
 from ktray.experts.client import NoExperts
 from ktray.experts.resident import ResidentExperts
-from ktray.experts.slices import Expert
 from ktray.ops.base import Matrix
 from ktray.ops.cuda import CudaOps
 from ktray.ops.cuda_experts import ExpertBank, RoutedTokens, kernels_for
 from ktray.ops.expert_scratch import MOST_CHOICES, scratch_bytes
 from ktray.ops.nvrtc import load_all
 from ktray.weights.quant import BF16, F16, F32, FP8, Q4_K, Q6_K, Q8_0, QUANT_TYPES
-from tests.support.blocks import random_weight
+from tests.support.experts import assert_matches, random_experts
 
 pytestmark = pytest.mark.gpu
 
@@ -40,15 +39,6 @@ def hold(ops, experts):
     return resident
 
 
-def random_experts(types, count, hidden=256, width=256):
-    shapes = [(width, hidden), (width, hidden), (hidden, width)]
-    stacks = [
-        random_weight(quant, count, *shape, seed=seed, size=shape[1] ** -0.5)
-        for seed, (quant, shape) in enumerate(zip(types, shapes, strict=True))
-    ]
-    return [Expert(*(stack[number] for stack in stacks)) for number in range(count)]
-
-
 def random_call(experts, tokens, top_k, seed=0):
     """Low numbers are chosen far more often, so that some experts fill several tiles and some get no token."""
     rng = np.random.default_rng(seed)
@@ -62,20 +52,6 @@ def run(ops, resident, call):
     residual = torch.zeros_like(x)
     resident.add_to(residual, 3, x, ids, weights, None)
     return residual.cpu().numpy()
-
-
-def assert_matches(result, experts, call, tolerance):
-    x, ids, weights = call
-    expected = np.zeros(x.shape)
-    for number in np.unique(ids):
-        tokens, choices = np.nonzero(ids == number)
-        gate, up, down = (weight.to_floats().astype(np.float64).T for weight in experts[number])
-        gated = x[tokens] @ gate
-        expected[tokens] += weights[tokens, choices, None] * (gated / (1 + np.exp(-gated)) * (x[tokens] @ up)) @ down
-    errors = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    # One token's error scatters about the mean, but a misplaced row's would be near 1.
-    assert errors.mean() < tolerance
-    assert errors.max() < 5 * tolerance
 
 
 @pytest.mark.parametrize("quant", QUANT_TYPES.values(), ids=QUANT_TYPES)
