@@ -140,9 +140,8 @@ template <class Type, int kTile, int kSlabColumns, int kSlabBytes, int kPitch>
 __global__ void __launch_bounds__(kThreads, kTile > kGroup ? 2 : 4)
     gemm(const Inputs x, const Product p, const Selection selection) {
   constexpr int kSteps = kSlabColumns / kDepth;  // in a slab
-  u8* const buffers = dynamic_shared_memory();   // [2][kTile][kInputPitch], then [2][kRows][kPitch]
+  u8* const buffers = dynamic_shared_memory();  // [2][kTile][kInputPitch], then [2][kRows][kPitch]
 
-  take_turn();
   const int first = blockIdx.y * kTile;
   Run run = {(int)blockIdx.z, first, min(kTile, p.tokens - first)};
   if (selection.runs) run = selection.runs[blockIdx.y];

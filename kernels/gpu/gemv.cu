@@ -33,8 +33,7 @@ __device__ inline float stage_inputs(const Inputs& x, int token, int start, int 
 // multiprocessor busy on a small matrix. The inputs pass through shared memory kChunk columns at a time.
 // Grid: (teams / blockDim.y, tokens / kTokens, heads).
 template <class Type, int kTokens, int kChunk>
-__global__ void __launch_bounds__(kThreads, kTokens == 1 ? 3 : 2)
-    gemv(const Inputs x, const Product p, const Selection selection) {
+__global__ void __launch_bounds__(kThreads, 2) gemv(const Inputs x, const Product p, const Selection selection) {
   constexpr int kSums = kRowsPerTeam * kTokens, kWarpsPerToken = kThreads / kWarp / kTokens;
   using Staged = Span<kStoresFloats<Type>>;
   __shared__ Staged inputs[kTokens][kChunk / kSpan];

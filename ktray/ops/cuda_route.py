@@ -11,7 +11,7 @@ from ktray.ops.nvrtc import Kernel
 from ktray.ops.routing import Routing
 
 # Beyond this, reading the router again for every token costs more than two further launches.
-MAX_FUSED_TOKENS = 16
+MAX_FUSED_TOKENS = 24
 
 _ROUTE = Kernel("route.cu", "ktray::route", overlaps=True)
 _NORM_ROUTE = Kernel("route.cu", "ktray::norm_route", overlaps=True)

@@ -48,4 +48,5 @@ def _gemm_kernel(quant: QuantType, decoder: str, tile: int) -> Kernel:
     skew = 0 if quant.is_float else _COPY - math.gcd(quant.block_bytes, _COPY)
     pitch = _COPY * (-(-(size + skew) // _COPY) | 1)  # an odd number of copies spreads rows over the banks
     name = f"ktray::gemm<{decoder}, {tile}, {columns}, {size}, {pitch}>"
-    return Kernel("gemm.cu", name, shared_bytes=2 * (tile * _INPUT_PITCH + GEMM_ROWS * pitch), overlaps=True)
+    # No `overlaps`: started early, a small grid crowds onto the few multiprocessors with room, and takes twice as long.
+    return Kernel("gemm.cu", name, shared_bytes=2 * (tile * _INPUT_PITCH + GEMM_ROWS * pitch))

@@ -160,7 +160,7 @@ def test_kernels_that_overlap_in_a_graph_give_the_bits_of_separate_launches(hopp
     ops, routing = CudaOps(hopper), Routing(64, 4)
     up, down = ops.load(random_weight(Q4_K, 1024, 1024, size=0.03)), ops.load(random_weight(Q6_K, 1024, 512, size=0.03))
     router, norm = ops.load(random_weight(F32, 64, 1024, size=0.03)), torch.ones(1024, device=ops.device)
-    for tokens in (1, 5, 24):
+    for tokens in (1, 5, 20, 40):
         start = random_input(tokens, 1024).to(ops.device)
 
         def run(start=start):

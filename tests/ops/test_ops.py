@@ -264,7 +264,7 @@ def test_routing_matches_float64(ops, routing, biased):
 
 
 @each_routing
-@pytest.mark.parametrize(("tokens", "columns"), [(1, 7168), (5, 96), (17, 256)])
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 7168), (5, 96), (25, 256)])
 def test_a_norm_and_the_routers_product_may_come_before_routing(ops, routing, tokens, columns):
     router, bias = random_weight(F32, routing.experts, columns, size=columns**-0.5), normal(routing.experts) * 0.1
     norm, matrix = normal(columns), ops.load(router)
