@@ -53,7 +53,9 @@ async def plan_for(settings: Settings, group: PlacementGroup) -> DeploymentPlan:
 
 def _plan_here(settings: Settings, has_gpus: bool) -> DeploymentPlan:
     """Ray shows a task only its own GPUs, unless it has none."""
-    hardware = probe_hardware()
+    here = ray.get_runtime_context().get_node_id()
+    (resources,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    hardware = replace(probe_hardware(), object_store_bytes=int(resources["object_store_memory"]))
     hardware = hardware if has_gpus else replace(hardware, gpus=())
     with locate_headers(settings.model) as headers:  # what does not fit is refused before it is downloaded
         plan = make_plan(settings, Model(headers, settings.rope_scaling), hardware)

@@ -41,7 +41,7 @@ class StepPlan:
     step: int  # counts up from 0
     chunks: tuple[Chunk, ...]
     # If not all of the model's. The stage that has the next layer keeps the residual stream, and a later step with
-    # the same chunks goes on from there. Only the step that ends the model samples.
+    # the same chunks, or their first tokens, goes on from there. Only the step that ends the model samples.
     layers: range | None = None
 
     @property

@@ -14,12 +14,13 @@ class MicroBatchAdvisor:
     def __init__(self, routing: Routing, moe_layers: int, gpus: int) -> None:
         self._routing, self._moe_layers, self._gpus = routing, moe_layers, gpus
         self._gpu_seconds = 0.0  # for a step, over all stages; it hardly depends on the batch
-        self._read_seconds = 0.0  # for one expert
+        self._read_seconds = 0.0  # the shards' time for each expert that is used, whoever serves it
 
     def observe(self, cost: StepCost) -> None:
         """Takes the cost of a decode step."""
         self._gpu_seconds += _SMOOTHING * (cost.seconds - cost.expert_seconds - self._gpu_seconds)
-        self._read_seconds += _SMOOTHING * (cost.expert_seconds / max(1, cost.experts_read) - self._read_seconds)
+        used = cost.experts_read + cost.experts_uploaded + cost.experts_cached
+        self._read_seconds += _SMOOTHING * (cost.expert_seconds / max(1, used) - self._read_seconds)
 
     def parts(self, sequences: int) -> int:
         if not self._moe_layers:  # with no expert to read twice, splitting costs nothing
@@ -32,7 +33,5 @@ class MicroBatchAdvisor:
 
     def _round_seconds(self, sequences: int, parts: int) -> float:
         """To give each sequence a token: one part's way through the pipeline, or the shards' work on all."""
-        experts, top_k = self._routing.experts, self._routing.top_k
-        distinct = experts * (1 - (1 - top_k / experts) ** (sequences / parts))
-        reading = distinct * self._moe_layers * self._read_seconds
+        reading = self._routing.distinct_experts(sequences / parts) * self._moe_layers * self._read_seconds
         return max(self._gpu_seconds + reading, parts * reading)

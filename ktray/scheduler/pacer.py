@@ -6,12 +6,13 @@ the streams for too long is cut by layers instead. After each run of layers, the
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ktray.messages.step import Chunk, StepPlan
 from ktray.scheduler.layer_times import LayerTimes
 
 _HEADROOM = 0.9  # layers differ a little, and a step's time leaves out its way to the stages
+_WORTHWHILE = 0.75  # of a layer's time, which half of the tokens may take
 
 
 class Pacer:
@@ -29,16 +30,27 @@ class Pacer:
     def owes_streams(self) -> bool:
         return self._repaid < self._run_seconds
 
-    def whole_seconds(self, chunks: Sequence[Chunk]) -> float:
-        return self._times.seconds(chunks, self.layers)
+    def whole_seconds(self, chunks: Collection[Chunk]) -> float:
+        return self._times.at_most(chunks, self.layers)
 
     def allows(self, stall: float) -> bool:
         return stall <= self._limit
 
-    def start_run(self, step: int, chunks: Sequence[Chunk], first_layer: int) -> range:
+    def should_halve(self, chunks: Collection[Chunk], half: Collection[Chunk], quarter: Collection[Chunk]) -> bool:
+        """If even one layer is known to take too long, unless fewer tokens are known to take nearly as long.
+
+        A guess would not do: where reading the experts takes the time, it would slow the prompt for nothing.
+        """
+        seconds = self._times.slowest_layer_at_least(chunks)
+        if self.allows(seconds):
+            return False
+        promising = self._times.slowest_layer_at_least(half) < _WORTHWHILE * seconds
+        return promising or self.allows(self._times.slowest_layer_at_most(quarter))
+
+    def start_run(self, step: int, chunks: Collection[Chunk], first_layer: int) -> range:
         """The layers that `step` may take these chunks through while streams wait."""
         layers = self._times.longest_run(chunks, self.layers[first_layer:], self._limit)
-        estimate = self._times.seconds(chunks, layers)
+        estimate = self._times.at_most(chunks, layers)
         self._run_step, self._run_seconds, self._repaid = step, estimate, 0.0
         return layers
 

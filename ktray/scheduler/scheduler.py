@@ -105,7 +105,7 @@ class Scheduler:
             if plan := self._start_mixed(turn, prompts, streams, stalled):
                 return plan
             if not stalled:
-                return self._start_run(self._paused or self._fill(prompts), streams)
+                return self._start_run(prompts, streams)
         if not turn:
             return None
         chunks = self._fill(turn)
@@ -126,13 +126,7 @@ class Scheduler:
         return sampled
 
     def _fill(self, sequences: list[Sequence]) -> _Chunks:
-        """Hands out one step's tokens, in this order."""
-        chunks, budget = {}, self._max_tokens
-        for sequence in sequences:
-            if budget:
-                chunks[sequence] = sequence.next_chunk(min(sequence.runnable, budget))
-                budget -= chunks[sequence].size
-        return chunks
+        return _hand_out({sequence: sequence.runnable for sequence in sequences}, self._max_tokens)
 
     def _start_mixed(
         self, turn: list[Sequence], prompts: list[Sequence], streams: list[Sequence], stalled: float
@@ -141,18 +135,26 @@ class Scheduler:
         if self._paused:
             return None
         chunks = self._fill(turn + prompts)
-        seconds = self._pacer.whole_seconds([*chunks.values()])
+        seconds = self._pacer.whole_seconds(chunks.values())
         if len(chunks) <= len(turn) or not self._pacer.allows(stalled + seconds):
             return None
         for stream in streams:
             stream.stalled += seconds
         return self._start_prompts(chunks, self._pacer.layers)
 
-    def _start_run(self, chunks: _Chunks, streams: list[Sequence]) -> StepPlan | None:
-        """As many layers as the streams may be kept waiting for."""
+    def _start_run(self, prompts: list[Sequence], streams: list[Sequence]) -> StepPlan | None:
+        """As many layers as the streams may be kept waiting for, with fewer tokens if one layer is too many."""
+        chunks = self._fill([*self._paused, *prompts])
+        while (tokens := _tokens_in(chunks)) > 1:
+            half, quarter = _cut(chunks, tokens // 2), _cut(chunks, max(1, tokens // 4))
+            if not self._pacer.should_halve(chunks.values(), half.values(), quarter.values()):
+                break
+            chunks = half
+        if self._paused:  # they cannot grow, but they can lose their last tokens, which no earlier one depends on
+            chunks = _cut(self._paused, _tokens_in(chunks))
         for stream in streams:
             stream.stalled = math.inf  # a run may use up all that is allowed
-        return self._start_prompts(chunks, self._pacer.start_run(self._next_step, [*chunks.values()], self._next_layer))
+        return self._start_prompts(chunks, self._pacer.start_run(self._next_step, chunks.values(), self._next_layer))
 
     def _start_prompts(self, chunks: _Chunks, layers: range) -> StepPlan | None:
         self._paused, self._next_layer = (chunks, layers.stop) if layers.stop in self._pacer.layers else ({}, 0)
@@ -187,3 +189,21 @@ class Scheduler:
             self.waiting.appendleft(victim)
             self._leaving.append(victim)
             self.preemptions += 1
+
+
+def _hand_out(wanted: dict[Sequence, int], budget: int) -> _Chunks:
+    """One step's tokens, in this order."""
+    chunks = {}
+    for sequence, tokens in wanted.items():
+        if budget:
+            chunks[sequence] = sequence.next_chunk(min(tokens, budget))
+            budget -= chunks[sequence].size
+    return chunks
+
+
+def _cut(chunks: _Chunks, tokens: int) -> _Chunks:
+    return _hand_out({sequence: chunk.size for sequence, chunk in chunks.items()}, tokens)
+
+
+def _tokens_in(chunks: _Chunks) -> int:
+    return sum(chunk.size for chunk in chunks.values())

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ktray.cli.bench.client import Chunk
-from ktray.cli.bench.limits import uniform_experts
 from ktray.cli.bench.report import decode_row, median_row, prefill_row
 from ktray.errors import KtrayError
+from ktray.ops.routing import Routing
 from tests.cli.test_bench_limits import GPU, WORK
 
 
@@ -91,7 +91,7 @@ def test_the_uniform_expectation_matches_a_simulation(experts):
 
     simulated = np.mean([len(np.unique(batch)) for batch in choices])
 
-    assert uniform_experts(experts, 8, 8) == pytest.approx(simulated, rel=0.005)
+    assert Routing(experts, 8).distinct_experts(8) == pytest.approx(simulated, rel=0.005)
 
 
 @pytest.mark.parametrize(("seconds", "median"), [([9, 1, 2], 2), ([1, 2], 2), ([4], 4)])

@@ -11,10 +11,10 @@ import pytest
 
 from ktray.cli.bench import synthetic
 from ktray.cli.bench.blocks import BLOCK_TYPES, random_blocks
-from ktray.cli.bench.limits import uniform_experts
 from ktray.cli.bench.shapes import SHAPES
 from ktray.cli.bench.synthetic import write_synthetic
 from ktray.errors import KtrayError
+from ktray.ops.routing import Routing
 from ktray.weights.quant import F32
 from tests.support.llama import llama_logits
 from tests.support.pipeline import Pipeline
@@ -187,4 +187,4 @@ def test_llama_cpp_runs_the_file_and_routing_follows_the_token(path, shape, expe
     assert (logits - direct).std() < 0.02 * logits.std()
     choices = (embedded @ floats(tensors["blk.1.ffn_gate_inp.weight"]).T).argsort()[:, -8:]
     read_by_eight = np.mean([len(set(batch)) for batch in choices.reshape(-1, 64)])
-    assert read_by_eight == pytest.approx(uniform_experts(experts, 8, 8), rel=0.02)
+    assert read_by_eight == pytest.approx(Routing(experts, 8).distinct_experts(8), rel=0.02)

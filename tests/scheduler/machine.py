@@ -1,7 +1,6 @@
 """A scheduler with stand-ins for the stages, the KV-cache manager and the clock."""
 
 from collections import defaultdict, deque
-from dataclasses import replace
 
 import pytest
 
@@ -97,9 +96,9 @@ class Machine:
         self.plans.clear()
 
     def _follow_residual(self, plan, layers):
-        """A run of layers must go on with the chunks, and from the layer, where the latest one stopped."""
-        chunks = [replace(chunk, sampling=None) for chunk in plan.chunks]
-        if layers.start:
-            assert self._kept == (chunks, layers.start)
+        """A run of layers must go on with the first of the rows, and from the layer, where the latest one stopped."""
         if layers != LAYERS:
-            self._kept = chunks, layers.stop
+            rows = [(chunk.pages[0], *row) for chunk in plan.chunks for row in enumerate(chunk.tokens, chunk.start)]
+            if layers.start:
+                assert (self._kept[0][: len(rows)], self._kept[1]) == (rows, layers.start)
+            self._kept = rows, layers.stop

@@ -1,10 +1,13 @@
 """How prompts and running streams share time, on a simulated clock."""
 
 import itertools
+from array import array
 
 import pytest
 
 from ktray.messages.generation import Request
+from ktray.messages.step import Chunk
+from ktray.scheduler import layer_times
 from tests.scheduler.machine import LAYERS, MAX_STALL, Machine, expected_tokens
 
 CHUNK = 64
@@ -23,7 +26,11 @@ MACHINES = {
     "long context": lambda layer, chunks: sum(0.001 * chunk.size * (1 + chunk.end / 5000) for chunk in chunks),
     "barely too slow": lambda layer, chunks: 0.026,
     "quick": lambda layer, chunks: 0.015,
-    "one layer too slow": lambda layer, chunks: 0.7,
+}
+TOO_SLOW = {
+    "to read": lambda layer, chunks: 0.7,
+    "to compute": lambda layer, chunks: 0.025 * tokens_in(chunks),
+    "to attend": lambda layer, chunks: sum(chunk.size * (200 + chunk.start + chunk.end) for chunk in chunks) / 1e5,
 }
 
 
@@ -31,7 +38,7 @@ def machine_for(kind, depth=3, decode=DECODE, pages=512):
     machine = Machine(pages, CHUNK, 8, depth, LAYERS[3:] if kind == "dense first" else LAYERS)
 
     def layer_seconds(layer, chunks):
-        return decode / len(LAYERS) if tokens_in(chunks) == len(chunks) else MACHINES[kind](layer, chunks)
+        return decode / len(LAYERS) if tokens_in(chunks) == len(chunks) else (MACHINES | TOO_SLOW)[kind](layer, chunks)
 
     machine.layer_seconds = layer_seconds
     return machine
@@ -58,7 +65,7 @@ def runs(machine):
     return [plan for plan in machine.plans if plan.layers]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MACHINES if kind != "one layer too slow"])
+@pytest.mark.parametrize("kind", MACHINES)
 @pytest.mark.parametrize("lengths", [[700], [5, 300, 20, 130]], ids=["one prompt", "several"])
 @pytest.mark.parametrize("measured", [False, True])
 @pytest.mark.parametrize(("depth", "micro_batches"), [(2, 1), (3, 1), (5, 2)])
@@ -88,12 +95,59 @@ def test_runs_begin_with_one_layer_and_then_are_as_long_as_the_bound_allows():
     assert [len(plan.layers) for plan in runs(machine)] == [1, 4, 4, 4, 4, 3]
 
 
-def test_the_shortest_run_is_one_layer():
-    machine = machine_for("one layer too slow")
+def chunk_sizes(machine):
+    return [tokens_in(plan.chunks) for plan in runs(machine) if plan.layers.stop == LAYERS.stop]
+
+
+def overruns(machine):
+    return [plan for plan in runs(machine) if machine.seconds[plan.step] > MAX_STALL]
+
+
+def test_where_one_layer_is_too_slow_whatever_its_tokens_halving_is_tried_once():
+    machine = machine_for("to read", decode=0.5)
     start_streams(machine, 1)
-    run_prompts(machine, [CHUNK])
-    assert [plan.layers for plan in runs(machine)] == [range(layer, layer + 1) for layer in LAYERS]
-    assert longest_gap(machine) == pytest.approx(0.7 + DECODE)
+    run_prompts(machine, [CHUNK // 2 + 4 * CHUNK])
+    assert {len(plan.layers) for plan in runs(machine)} == {1}
+    assert chunk_sizes(machine) == [CHUNK // 2, *[CHUNK] * 4]
+    assert longest_gap(machine) == pytest.approx(0.7 + 0.5)
+
+
+@pytest.mark.parametrize("measured", [False, True])
+def test_where_its_tokens_make_one_layer_too_slow_the_chunk_is_halved_as_soon_as_that_is_known(measured):
+    machine = machine_for("to compute", decode=0.5)
+    if measured:
+        machine.measure()
+    start_streams(machine, 1)
+    run_prompts(machine, [40, 2 * CHUNK - 40])
+    assert CHUNK // 8 < min(chunk_sizes(machine)) <= max(chunk_sizes(machine)) == CHUNK // 4
+    assert overruns(machine) == ([] if measured else runs(machine)[:1])
+
+
+def test_chunks_shrink_as_a_long_context_makes_layers_slow(monkeypatch):
+    monkeypatch.setattr(layer_times, "_EVEN_CONTEXT", 100)
+    machine = machine_for("to attend", decode=0.5)
+    start_streams(machine, 1)
+    run_prompts(machine, [1000])
+    assert {*chunk_sizes(machine)} >= {CHUNK, CHUNK // 2, CHUNK // 4}
+    assert all(plan.layers == LAYERS[:1] for plan in overruns(machine))
+    assert len(overruns(machine)) <= 2
+
+
+def test_one_slow_run_does_not_keep_chunks_small():
+    machine = machine_for("streamed")
+    start_streams(machine, 1)
+    usual, hiccups = machine.layer_seconds, [2.0]
+    machine.layer_seconds = lambda layer, chunks: (
+        hiccups.pop() if hiccups and chunks[0].size > 1 else usual(layer, chunks)
+    )
+    run_prompts(machine, [CHUNK // 8 + 2 * CHUNK])
+    assert chunk_sizes(machine) == [CHUNK // 8, CHUNK, CHUNK]
+
+
+def test_a_small_chunk_with_a_long_context_does_not_vouch_for_a_large_one_without():
+    times = layer_times.LayerTimes(LAYERS)
+    times.observe([Chunk((0,) * 64, 30_000, array("i"), None)], LAYERS, 64 * 0.002)
+    assert times.at_most([Chunk((0,) * 480, 0, array("i"), None)], LAYERS) == pytest.approx(480 * 0.002)
 
 
 def test_runs_shrink_after_one_that_overran():

@@ -14,7 +14,7 @@ def test_any_interleaving_finishes_every_request_rightly_and_frees_every_page(se
     pages = rng.choice([1, 2, 5, 12])
     machine = Machine(pages, rng.choice([1, 7, 16, 64]), rng.choice([1, 2, 3, 8]), rng.choice([2, 3, 4]))
     slowest = rng.choice([0.001, 0.05, 1])
-    machine.layer_seconds = lambda layer, chunks: rng.uniform(0.5, 1) * slowest
+    machine.layer_seconds = lambda layer, chunks: rng.uniform(0.5, 1) * slowest * chunks[0].size ** (seed % 2)
     sequences, cancelled = [], set()
 
     def add():

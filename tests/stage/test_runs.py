@@ -11,7 +11,7 @@ import pytest
 from ktray.messages.generation import Request, Sampling
 from ktray.messages.step import Chunk, StepPlan
 from tests.support.devices import CPU_AND_GPU
-from tests.support.oracle import assert_greedy, greedy_requests, random_tokens, tolerance
+from tests.support.oracle import assert_greedy, greedy_requests, logit_error, random_tokens, tolerance
 from tests.support.pipeline import Pipeline, generate_all
 from tests.support.tiny import tiny_model
 
@@ -24,8 +24,8 @@ def model(request):
     return tiny_model(request.param, FORM)
 
 
-def logits_after_runs(pipeline, tokens, stops):
-    """Of the prompt's last token. After each run that ends at one of `stops`, another sequence decodes."""
+def logits_after_runs(pipeline, tokens, stops, dropped=()):
+    """Of the prompt's last token. Another sequence decodes after each run, and only the first has `dropped` too."""
     prompt, seen, numbers = Chunk(tuple(tokens), 0, array("i", [3, 1]), None), [], itertools.count()
     ops, layers = pipeline.stages[-1].device.ops, pipeline.plan.model.layers
     sample = type(ops).sample
@@ -34,6 +34,7 @@ def logits_after_runs(pipeline, tokens, stops):
     for position, (start, stop) in enumerate(itertools.pairwise([0, *stops, layers])):
         plans.append(StepPlan(next(numbers), (Chunk((5,), position, array("i", [0]), None),)))
         chunk = replace(prompt, sampling=Sampling()) if stop == layers else prompt
+        chunk = chunk if start else replace(chunk, tokens=(*tokens, *dropped))
         plans.append(StepPlan(next(numbers), (chunk,), range(start, stop) if stops else None))
     for plan, following in itertools.zip_longest(plans, plans[1:]):
         pipeline.step(plan, {}, lambda following=following: following)
@@ -49,9 +50,12 @@ def test_wherever_runs_end_the_logits_are_those_of_a_whole_step(model, device, s
     with Pipeline(model.path, device, chunk_size=32, **options) as pipeline:
         borders = range(1, pipeline.plan.model.layers)
         for seed, stops in enumerate([*([stop] for stop in borders), borders]):
-            tokens = random_tokens(model, 30, seed)
-            in_runs = logits_after_runs(pipeline, tokens, stops)
-            assert np.array_equal(in_runs, logits_after_runs(pipeline, tokens, []))
+            tokens = random_tokens(model, 24, seed)
+            in_runs, whole = logits_after_runs(pipeline, tokens, stops), logits_after_runs(pipeline, tokens, [])
+            assert np.array_equal(in_runs, whole)
+            tokens = tokens[::-1]
+            cut, whole = logits_after_runs(pipeline, tokens, stops, [9] * 8), logits_after_runs(pipeline, tokens, [])
+            assert logit_error(cut, whole) <= (0 if device == "cpu" else tolerance(device, FORM))
 
 
 async def beside_a_stream(engine, stream, requests):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ktray.cli.bench.client import Stats
 from ktray.messages.rates import Rates
+from ktray.ops.routing import Routing
 from ktray.planner.work import Work
 
 Time = dict[str, float]  # seconds, by what takes them
@@ -40,7 +41,7 @@ class Limits:
         for start in starts:
             tokens = min(work.chunk_size, length - start)
             stage = self._stage(tokens, pairs=tokens * (start + (tokens + 1) / 2), sampled=start + tokens == length)
-            experts = uniform_experts(self.experts, self.experts_per_token, tokens)
+            experts = Routing(self.experts, self.experts_per_token).distinct_experts(tokens)
             hit_rate = work.cached_experts / max(self.experts, 1)
             # A chunk uses nearly every expert, so uploads need not wait for the router.
             steps.append(self._step(stage, tokens, experts, hit_rate, len(starts), ahead=bool(self.rates.upload)))
@@ -67,7 +68,7 @@ class Limits:
         """All but the experts in host memory."""
         work = self.work
         run = self._on_gpu if work.gpus else self._on_cpu
-        experts = uniform_experts(self.experts, self.experts_per_token, tokens)
+        experts = Routing(self.experts, self.experts_per_token).distinct_experts(tokens)
         return _in_turn(
             run(work.layer_bytes, tokens * work.layer_operations + pairs * work.attention_operations),
             run(work.head_bytes, sampled * work.head_operations) if sampled else {},
@@ -101,11 +102,6 @@ class Limits:
         return _at_once(
             _time("GPU memory", size, rates.gpu_read), _time("GPU arithmetic", operations, rates.gpu_operations)
         )
-
-
-def uniform_experts(experts: int, per_token: int, tokens: float) -> float:
-    """How many distinct experts the tokens choose on average, if each chooses at random."""
-    return experts * (1 - (1 - per_token / experts) ** tokens) if experts else 0
 
 
 def _time(cause: str, amount: float, rate: float) -> Time:

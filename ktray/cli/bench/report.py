@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ktray.cli.bench.client import Chunk, Stats
-from ktray.cli.bench.limits import Limit, Limits, uniform_experts
+from ktray.cli.bench.limits import Limit, Limits
 from ktray.errors import KtrayError
 from ktray.messages.rates import Rates
+from ktray.ops.routing import Routing
 from ktray.planner.work import Work
 
 
@@ -92,7 +93,7 @@ def decode_row(streams: Sequence[Sequence[Chunk]], before: Stats, after: Stats) 
         stage_ms=busy_ms - expert_ms - exchange_ms,
         engine_ms=step_ms - busy_ms,
         experts_used=experts_used,
-        experts_if_uniform=uniform_experts(after["experts"], after["experts_per_token"], step_tokens),
+        experts_if_uniform=Routing(after["experts"], after["experts_per_token"]).distinct_experts(step_tokens),
         hit_rate=hit_rate,
         uploaded_share=uploaded / max(used, 1),
         distinct_tokens=len(set(generated)) / len(generated),
