@@ -34,7 +34,8 @@ class Activations {
   // `from` must have been reserved for as many columns.
   void copy(unsigned encodings, size_t index, const Activations& from, size_t from_index) {
     for (const Encoding encoding : {kFloat32, kInt8By32, kInt8By256}) {
-      if (encodings >> encoding & 1) std::copy_n(from.row(encoding, from_index), strides_[encoding], row(encoding, index));
+      if (!(encodings >> encoding & 1)) continue;
+      std::copy_n(from.row(encoding, from_index), strides_[encoding], row(encoding, index));
     }
   }
 

@@ -20,7 +20,7 @@ struct alignas(Size < 64 ? 4 : 64) Int8Block {
   int16_t sums_of_32[Size < 64 ? 2 : Size / 32];  // read in pairs
 };
 
-// The encoded activations of some tokens. AMX loads kRowsLoaded at a time, so that many after the last must be readable.
+// The encoded activations of some tokens. AMX loads kRowsLoaded at a time, and so may read past the last.
 struct Rows {
   const uint8_t* data;
   ptrdiff_t stride;
