@@ -7,28 +7,23 @@
 
 namespace ktray::KTRAY_ISA::tmm {
 
-// Shapes the registers while it lives: 0-3 take sums, 4-5 `depth` activations of 16 tokens, and 6-7 as many weights
-// of 16 rows, a quad to a lane.
-class Registers {
- public:
-  KTRAY_INLINE explicit Registers(int depth) {
-    Config config;
-    for (int index = 0; index < 8; ++index) {
-      config.row_bytes[index] = index / 2 == 2 ? depth : 64;
-      config.rows[index] = index / 2 == 3 ? depth / 4 : 16;
-    }
-    asm volatile("ldtilecfg %0" : : "m"(config));
-  }
-
-  KTRAY_INLINE ~Registers() { asm volatile("tilerelease"); }
-
- private:
-  struct alignas(64) Config {
-    uint8_t palette[16] = {1};
-    uint16_t row_bytes[16] = {};
-    uint8_t rows[16] = {};
-  };
+struct alignas(64) Config {
+  uint8_t palette[16] = {1};
+  uint16_t row_bytes[16] = {};
+  uint8_t rows[16] = {};
 };
+
+// Registers 0-3 take sums, 4-5 `Depth` activations of 16 tokens, and 6-7 as many weights of 16 rows, a quad to a lane.
+//
+// Setting the shapes is slow, so they are left in place, and checked in case other code on this thread used AMX.
+template <int Depth>
+KTRAY_INLINE void configure() {
+  static constexpr Config kWanted = {.row_bytes = {64, 64, 64, 64, Depth, Depth, 64, 64},
+                                     .rows = {16, 16, 16, 16, 16, 16, Depth / 4, Depth / 4}};
+  Config present;
+  asm volatile("sttilecfg %0" : "=m"(present));
+  if (std::memcmp(&present, &kWanted, sizeof present)) asm volatile("ldtilecfg %0" : : "m"(kWanted));
+}
 
 template <int To>
 KTRAY_INLINE void clear() {
@@ -36,8 +31,14 @@ KTRAY_INLINE void clear() {
 }
 
 template <int To>
-KTRAY_INLINE void load(const void* from, ptrdiff_t stride = 64) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(To) : "memory");
+KTRAY_INLINE void load(const Words* from) {
+  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(ptrdiff_t(64)), "i"(To) : "memory");
+}
+
+// For rows that would only push others out of the L1 cache.
+template <int To>
+KTRAY_INLINE void stream(const uint8_t* from, ptrdiff_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(To) : "memory");
 }
 
 template <int From>

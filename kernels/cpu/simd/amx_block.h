@@ -1,6 +1,6 @@
 // What a quantised type decodes to for AMX. The integer sums are those of a QuantBlock, and so are the results.
 //
-// A block multiplies a pass in four quarters, stores the sums, and later adds each token's to its result.
+// A block multiplies some tokens in four quarters and stores the sums. Its adder then adds a token's to a result.
 #pragma once
 
 #include "cpu/simd/amx.h"
@@ -18,12 +18,12 @@ class FoldedBlock : public QuantScales<Shape> {
   using Base = QuantScales<Shape>;
   static constexpr int kPlanes = Shape.folds_to_byte ? 1 : 2;
   static constexpr int kLowBits = Shape.is_signed ? 8 : 3;
-  static_assert(Shape.is_signed || Shape.max_code << kLowBits <= 256);
+  static_assert(Shape.is_signed || (Shape.zero == 0 && Shape.max_code << kLowBits <= 256));
 
  public:
   static constexpr int kTiles = 1, kBlocksAtOnce = 1, kFetchRatio = 4;
   static constexpr int kDepth = 64, kTokens = 32;
-  static constexpr int kFewestTokens = 5;
+  static constexpr int kFewestTokens = Shape.is_signed && kPlanes == 2 ? 12 : 8;
 
   KTRAY_INLINE void put(int run, const Words (&codes)[8]) {
     KTRAY_UNROLL for (int quad = 0; quad < 8; ++quad) {
@@ -35,21 +35,18 @@ class FoldedBlock : public QuantScales<Shape> {
     }
   }
 
-  KTRAY_INLINE void finish() {
-    if (!Shape.has_mins) return;
-    KTRAY_UNROLL for (int pair = 0; pair < Base::kPairs; ++pair) offset_pairs_[pair] = this->offset_pair(pair);
-  }
+  void finish() {}
 
   template <int Quarter>
   static KTRAY_INLINE void multiply(const FoldedBlock* block, int /*blocks*/, const Rows& x) {
     const uint8_t* codes = x.data + Quarter * kDepth;
-    tmm::load<4>(codes, x.stride);
+    tmm::stream<4>(codes, x.stride);
     tmm::load<6>(block->planes_[0] + 16 * Quarter);
     add_product<Quarter, 0, 0>();
     if constexpr (kPlanes == 2) tmm::load<7>(block->planes_[1] + 16 * Quarter);
     add_product<Quarter, 0, 1>();
     if (x.count <= 16) return;
-    tmm::load<5>(codes + 16 * x.stride, x.stride);
+    tmm::stream<5>(codes + 16 * x.stride, x.stride);
     add_product<Quarter, 1, 0>();
     add_product<Quarter, 1, 1>();
   }
@@ -62,11 +59,13 @@ class FoldedBlock : public QuantScales<Shape> {
     if (kPlanes == 2) tmm::store<3>(sums[3]);
   }
 
-  static KTRAY_INLINE Floats added_to(Floats sum, const FoldedBlock* block, int /*blocks*/, const AmxSums& sums,
-                                      int token, const typename Base::Input* x) {
-    const Ints* low = &sums[0][0] + token;
-    const Ints total = kPlanes == 1 ? *low : *low + Ints(Words(low[32]) << kLowBits);
-    return block->add_centred(sum, total, [&](int pair) { return block->offset_pairs_[pair]; }, *x);
+  // Holds copies, which the compiler can keep in registers.
+  static KTRAY_INLINE auto adder(const FoldedBlock* block, int /*blocks*/, const AmxSums& sums) {
+    return [terms = Base(*block), &sums](Floats sum, ptrdiff_t token, const typename Base::Input* x) {
+      const Ints* low = &sums[0][0] + token;
+      const Ints total = kPlanes == 1 ? *low : *low + Ints(Words(low[32]) << kLowBits);
+      return terms.add_centred(sum, total, [&](int pair) { return terms.offset_pair(pair); }, *x);
+    };
   }
 
  private:
@@ -95,7 +94,6 @@ class FoldedBlock : public QuantScales<Shape> {
   }
 
   Words planes_[kPlanes][64];
-  Ints offset_pairs_[Base::kPairs];
 };
 
 // For blocks of 32, which each have a float step, and so a register of sums to themselves.
@@ -106,7 +104,7 @@ class CentredBlock : public QuantScales<Shape> {
  public:
   static constexpr int kTiles = 1, kBlocksAtOnce = 4, kFetchRatio = 4;
   static constexpr int kDepth = 32, kTokens = 16;
-  static constexpr int kFewestTokens = 10;
+  static constexpr int kFewestTokens = 12;
 
   KTRAY_INLINE void put(int /*run*/, const Words (&codes)[8]) {
     KTRAY_UNROLL for (int quad = 0; quad < 8; ++quad) codes_[quad] = add_to_bytes(codes[quad], uint8_t(-Shape.zero));
@@ -118,7 +116,7 @@ class CentredBlock : public QuantScales<Shape> {
   static KTRAY_INLINE void multiply(const CentredBlock* block, int blocks, const Rows& x) {
     if (Quarter >= blocks) return;
     tmm::clear<Quarter>();
-    tmm::load<4 + Quarter % 2>(x.data + Quarter * sizeof(typename Base::Input), x.stride);
+    tmm::stream<4 + Quarter % 2>(x.data + Quarter * sizeof(typename Base::Input), x.stride);
     tmm::load<6 + Quarter % 2>(block[Quarter].codes_);
     tmm::multiply<Quarter, 4 + Quarter % 2, 6 + Quarter % 2, true>();
   }
@@ -130,13 +128,14 @@ class CentredBlock : public QuantScales<Shape> {
     tmm::store<3>(sums[3]);
   }
 
-  static KTRAY_INLINE Floats added_to(Floats sum, const CentredBlock* block, int blocks, const AmxSums& sums,
-                                      int token, const typename Base::Input* x) {
-    KTRAY_UNROLL for (int index = 0; index < kBlocksAtOnce; ++index) {
-      if (index == blocks) break;
-      sum = block[index].add_centred(sum, sums[index][token], [&](int) { return block->offset_pair(0); }, x[index]);
-    }
-    return sum;
+  static KTRAY_INLINE auto adder(const CentredBlock* block, int blocks, const AmxSums& sums) {
+    return [=, &sums](Floats sum, ptrdiff_t token, const typename Base::Input* x) {
+      KTRAY_UNROLL for (int index = 0; index < kBlocksAtOnce; ++index) {
+        if (index == blocks) break;
+        sum = block[index].add_centred(sum, sums[index][token], [&](int) { return block->offset_pair(0); }, x[index]);
+      }
+      return sum;
+    };
   }
 
  private:

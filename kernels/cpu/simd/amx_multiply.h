@@ -6,11 +6,12 @@
 
 namespace ktray::KTRAY_ISA {
 
+// Takes one tile of rows at a time, so that what is decoded stays in the L1 cache even when two threads share it.
+// Matrix and vector work take turns, because interleaving them is no faster.
 template <class Type>
 class AmxProduct {
   using Block = AmxBlock<typename Type::Block>;
   using Input = typename Block::Input;
-  using Decoded = typename Decoder<Type, Block>::Decoded;
 
  public:
   // Below this, vector instructions are faster.
@@ -18,62 +19,44 @@ class AmxProduct {
 
   [[gnu::noinline, gnu::flatten]] static void multiply(const Panel& weights, const Rows& x, float (*sums)[kPanelRows],
                                                        const Panel& next) {
-    const tmm::Registers registers(Block::kDepth);
+    tmm::configure<Block::kDepth>();
     Prefetcher ahead(next);
     std::memset(sums, 0, x.count * sizeof *sums);
-    const int blocks = weights.row_bytes / Type::kBytes, tiles = (weights.rows + kLanes - 1) / kLanes;
-    for (int first = 0; first < blocks; first += Block::kBlocksAtOnce) {
-      const int count = min(Block::kBlocksAtOnce, blocks - first);
-      Decoded decoded[kPanelRows / kLanes];
-      for (int tile = 0; tile < tiles; ++tile) {
-        Decoder<Type, Block>::decode(weights, tile * kLanes, first, count, decoded[tile], ahead);
+    const int blocks = weights.row_bytes / Type::kBytes;
+    const int passes = (x.count + Block::kTokens - 1) / Block::kTokens;
+    // What decoding leaves to fetch, spread evenly.
+    const int share = kLanes * Type::kBytes * (Block::kFetchRatio - 1) / (Block::kFetchRatio * kFetches * passes) + 1;
+    for (int row = 0; row < weights.rows; row += kLanes) {
+      for (int first = 0; first < blocks; first += Block::kBlocksAtOnce) {
+        const int count = min(Block::kBlocksAtOnce, blocks - first);
+        typename Decoder<Type, Block>::Decoded decoded;
+        Decoder<Type, Block>::decode(weights, row, first, count, decoded, ahead);
+        for (int token = 0; token < x.count; token += Block::kTokens) {
+          const Rows some{x.row(token) + first * sizeof(Input), x.stride, min(Block::kTokens, x.count - token)};
+          pass(decoded[0], count, some, sums[token] + row, [&] { ahead.advance_by(count * share); });
+        }
       }
-      accumulate(decoded, tiles, count, {x.data + first * sizeof(Input), x.stride, x.count}, sums, ahead);
     }
   }
 
  private:
-  // A tile of rows times as many tokens as the registers have room for.
-  struct Pass {
-    const Block* decoded;
-    Rows x;
-    float* sums;
-  };
+  static constexpr int kFetches = 6;  // in a pass
 
-  // Each quarter of a pass is followed by a quarter of the vector work on the pass before, so that both kinds of
-  // unit are busy, and by an even share of what decoding left to fetch.
-  static KTRAY_INLINE void accumulate(const Decoded* decoded, int tiles, int blocks, const Rows& x,
-                                      float (*sums)[kPanelRows], Prefetcher& ahead) {
-    const int passes = tiles * ((x.count + Block::kTokens - 1) / Block::kTokens);
-    const int bytes = tiles * kLanes * blocks * Type::kBytes;
-    const int share = (bytes - bytes / Block::kFetchRatio) / (4 * (passes + 1)) + 1;
+  // As many tokens as the registers have room for.
+  static KTRAY_INLINE void pass(const Block* decoded, int blocks, Rows x, float* sums, const auto& fetch) {
+    [&]<int... Quarter>(std::integer_sequence<int, Quarter...>) {
+      ((Block::template multiply<Quarter>(decoded, blocks, x), fetch()), ...);
+    }(std::make_integer_sequence<int, 4>());
     AmxSums totals;
-    Pass earlier{};
-    const auto finish_quarter = [&](int quarter) {
-      ahead.advance_by(share);
-      const int count = earlier.x.count;
-      finish(earlier.decoded, blocks, totals, earlier.x, count * quarter / 4, count * (quarter + 1) / 4, earlier.sums);
-    };
+    Block::store_sums(x.count, totals);
 
-    for (int first = 0; first < x.count; first += Block::kTokens) {
-      KTRAY_ROLLED for (int tile = 0; tile < tiles; ++tile) {
-        const Rows some{x.row(first), x.stride, min(Block::kTokens, x.count - first)};
-        [&]<int... Quarter>(std::integer_sequence<int, Quarter...>) {
-          ((Block::template multiply<Quarter>(decoded[tile][0], blocks, some), finish_quarter(Quarter)), ...);
-        }(std::make_integer_sequence<int, 4>());
-        Block::store_sums(some.count, totals);
-        earlier = {decoded[tile][0], some, sums[first] + tile * kLanes};
+    const auto added_to = Block::adder(decoded, blocks, totals);
+    KTRAY_ROLLED for (ptrdiff_t half = 1, token = 0; half <= 2; ++half) {
+      fetch();
+      KTRAY_ROLLED for (; token < x.count * half / 2; ++token) {
+        float* sum = sums + token * kPanelRows;
+        store(sum, added_to(load<Floats>(sum), token, reinterpret_cast<const Input*>(x.data + token * x.stride)));
       }
-    }
-    KTRAY_ROLLED for (int quarter = 0; quarter < 4; ++quarter) finish_quarter(quarter);
-  }
-
-  static KTRAY_INLINE void finish(const Block* __restrict decoded, int blocks, const AmxSums& totals, Rows x, int first,
-                                  int end, float* __restrict sums) {
-    KTRAY_ROLLED for (ptrdiff_t token = first; token < end; ++token) {
-      float* sum = sums + token * kPanelRows;
-      const auto* input = reinterpret_cast<const Input*>(x.row(token));
-      store(sum, Block::added_to(load<Floats>(sum), decoded, blocks, totals, token, input));
     }
   }
 };

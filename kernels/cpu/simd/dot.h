@@ -43,8 +43,9 @@ KTRAY_INLINE Ints multiply_shorts(Ints a, Ints b) {
   return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 }
 
-KTRAY_INLINE Ints widen_bytes(Words quad, int first, int second, bool /*is_signed*/) {
-  return Ints(Shorts((quad >> 8 * first & 0xff) << 8 | quad >> 8 * second << 24) >> 8);
+KTRAY_INLINE Ints widen_bytes(Words quad, int first, int second, bool is_signed) {
+  const Words both = (quad >> 8 * first & 0xff) | (quad >> 8 * second & 0xff) << 16;
+  return is_signed ? Ints(Shorts(both << 8) >> 8) : Ints(both);
 }
 
 #endif

@@ -33,15 +33,23 @@ Words look_up_folded(const uint16_t* table, Words indices);
 
 #endif
 
+#if defined(__AMX_INT8__)
+constexpr bool kHasFastGather = true;
+#else
+constexpr bool kHasFastGather = false;
+#endif
+
 // Replaces each index by its point, in a grid of `Size` points.
-template <int Size>
-KTRAY_INLINE void look_up(const Codebook& codebook, Words (&points)[32]) {
+template <int Size, int Count>
+KTRAY_INLINE void look_up(const Codebook& codebook, Words (&points)[Count]) {
   if constexpr (Size <= kMostFolded) {
-    KTRAY_UNROLL for (int point = 0; point < 32; point += 2) {
+    KTRAY_UNROLL for (int point = 0; point < Count; point += 2) {
       const Words both = look_up_folded<Size>(codebook.folded, points[point] | points[point + 1] << 16);
       points[point] = (both & 0x3333) | (both << 14 & 0x33330000);
       points[point + 1] = (both >> 16 & 0x3333) | (both >> 2 & 0x33330000);
     }
+  } else if constexpr (kHasFastGather) {
+    KTRAY_UNROLL for (Words& point : points) point = load_entries(codebook.grid, point);
   } else {
     _Pragma("GCC unroll 2") for (Words& point : points) point = load_entries(codebook.grid, point);
   }

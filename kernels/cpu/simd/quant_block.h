@@ -15,14 +15,14 @@ struct QuantShape {
   int max_code;  // codes are unsigned
   int zero = 0;
   bool has_mins = false;  // excludes `zero`
-  bool is_signed = true;  // false promises that scales and minimums are below 64, and saves a few instructions
+  bool is_signed = true;  // false promises scales from 0 to 63 and unsigned minimums, and saves instructions
   bool folds_to_byte = false;  // promises that scale * (code - zero) fits a byte, which is signed if the scales are
 };
 
 constexpr Words kOne = Words{} + 1;
 
 // weight = step * scale * (code - zero) - min_step * min. Codes, scales and minimums are bytes, four to a lane
-// and in order; scales and minimums are signed. A block of one group has neither, as if they were 1.
+// and in order. A block of one group has no scale and no minimum, as if they were 1.
 //
 // A decoder sets these fields first, and then calls put(run, codes) for each run of 32 codes, in any order.
 template <QuantShape Shape>
@@ -38,14 +38,6 @@ struct QuantScales {
 
   using Input = Int8Block<kSize>;
 
- protected:
-  static constexpr int kPairs = (kGroups + 1) / 2;
-  static constexpr int kGroupQuads = Shape.group / 4;
-
-  KTRAY_INLINE Words scale_quad(int index) const { return kGroups == 1 ? kOne : scales[index]; }
-  KTRAY_INLINE Words min_quad(int index) const { return kGroups == 1 ? kOne : mins[index]; }
-  KTRAY_INLINE Ints factor(int group) const { return as_factor(scale_quad(group / 4), group % 4, Shape.is_signed); }
-
   // What two groups' sums of activations are to be multiplied by, as int16: their minimums, or -zero * scale.
   KTRAY_INLINE Ints offset_pair(int pair) const {
     if (kGroups == 1) return Ints{} + uint16_t(Shape.has_mins ? 1 : -Shape.zero);
@@ -53,6 +45,21 @@ struct QuantScales {
     const Ints both = widen_bytes(quad, pair % 2 * 2, pair % 2 * 2 + 1, Shape.is_signed);
     return Shape.has_mins ? both : Ints(Shorts(both) * int16_t(-Shape.zero));
   }
+
+  // Adds a block's product to `sum`, given a total that allows for `zero`. Only these few operations round.
+  KTRAY_INLINE Floats add_centred(Floats sum, Ints total, const auto& offset_pair_of, const Input& x) const {
+    Floats product = to_floats(total) * step;
+    if (Shape.has_mins) product = fma(to_floats(add_offsets(Ints{}, offset_pair_of, x)), -min_step, product);
+    return fma(product, splat(x.scale), sum);
+  }
+
+ protected:
+  static constexpr int kPairs = (kGroups + 1) / 2;
+  static constexpr int kGroupQuads = Shape.group / 4;
+
+  KTRAY_INLINE Words scale_quad(int index) const { return kGroups == 1 ? kOne : scales[index]; }
+  KTRAY_INLINE Words min_quad(int index) const { return kGroups == 1 ? kOne : mins[index]; }
+  KTRAY_INLINE Ints factor(int group) const { return as_factor(scale_quad(group / 4), group % 4, Shape.is_signed); }
 
   // totals[token][tile] += factor_of(tile) * the dot product of one group's codes and activations.
   template <int Tokens, int Tiles>
@@ -87,16 +94,9 @@ struct QuantScales {
     }
   }
 
-  // Adds a block's product to `sum`, given the total of its groups.
+  // Like add_centred, for the total of the codes as they are.
   KTRAY_INLINE Floats add_block(Floats sum, Ints total, const auto& offset_pair_of, const Input& x) const {
     return add_centred(sum, Shape.zero ? add_offsets(total, offset_pair_of, x) : total, offset_pair_of, x);
-  }
-
-  // The same for a total that already allows for `zero`. Only these few operations round.
-  KTRAY_INLINE Floats add_centred(Floats sum, Ints total, const auto& offset_pair_of, const Input& x) const {
-    Floats product = to_floats(total) * step;
-    if (Shape.has_mins) product = fma(to_floats(add_offsets(Ints{}, offset_pair_of, x)), -min_step, product);
-    return fma(product, splat(x.scale), sum);
   }
 
  private:
@@ -160,9 +160,10 @@ class QuantBlock : public QuantScales<Shape> {
 
   float first_row(int column) const {
     const auto byte = [](Words quad, int index) { return uint8_t(quad[0] >> index % 4 * 8); };
+    const auto term = [&](Words quad, int at) { return Shape.is_signed ? int8_t(byte(quad, at)) : byte(quad, at); };
     const int group = column / Shape.group, code = byte(codes_[column / 4], column);
-    const float scaled = this->step[0] * int8_t(byte(this->scale_quad(group / 4), group)) * (code - Shape.zero);
-    return Shape.has_mins ? scaled - this->min_step[0] * int8_t(byte(this->min_quad(group / 4), group)) : scaled;
+    const float scaled = this->step[0] * term(this->scale_quad(group / 4), group) * (code - Shape.zero);
+    return Shape.has_mins ? scaled - this->min_step[0] * term(this->min_quad(group / 4), group) : scaled;
   }
 
   template <int Tokens>

@@ -1,11 +1,12 @@
-// IQ1_M: the weights of IQ1_S in sixteen groups, and with a sign of the eighth for each point.
+// IQ1_M: the weights of IQ1_S in sixteen groups, and with a sign of the eighth for each point. They are decoded
+// in eighths.
 //
 //   bytes 0-31   the low eight bits of each index
 //   bytes 32-47  a nibble for each point: the top three bits of its index, and that sign
 //   bytes 48-55  four times 16 bits: four 3-bit scales, and a nibble of the float16 of eight times the step
 #pragma once
 
-#include "cpu/types/iq1_s.h"
+#include "cpu/simd/grid.h"
 
 namespace ktray::KTRAY_ISA {
 
@@ -38,7 +39,7 @@ struct IQ1_M {
       KTRAY_UNROLL for (int quad = 0; quad < 8; ++quad) {
         const int point = 4 * run + quad / 2;
         const Words eighths = repeat_byte(~tops[point / 8] >> (point % 2 ? 6 : 2) & bytes_of(2), point / 2 % 4);
-        codes[quad] = IQ1_S::in_eighths(points[point], quad % 2) | eighths;
+        codes[quad] = (shift(points[point], quad % 2 * 4, 3) & bytes_of(0x18)) | eighths;
       }
       block.put(run, codes);
     }
