@@ -5,9 +5,10 @@
 namespace ktray {
 namespace {
 
-constexpr int kStripsPerThread = 2;
-constexpr int kCrowd = 4;
+constexpr size_t kCachedInner = 768 << 10;  // activations that stay in the L2 cache while weights stream through it
+constexpr int kWideStripsPerThread = 4;
 constexpr size_t kMostStripSums = 512 << 10;
+constexpr size_t kMostWishes = 16;
 
 }  // namespace
 
@@ -63,15 +64,18 @@ int Experts::run(int number, int tokens, const float* x, const int32_t* ids, con
     inputs_.store(layer.input_encodings, visitor, x + size_t(visitors_[visitor]) * hidden_, hidden_);
   });
 
-  const int tile_rows = groups_[0].expert->down.type->rows_at_once, tiles = (hidden_ + tile_rows - 1) / tile_rows;
-  const int strips = count_strips(tiles, tile_rows);
+  const Strips strips = divide_columns();
   for (Scratch& scratch : scratch_) {
     scratch.gathered = nullptr;
-    scratch.sums.reserve(visitors_.size() * ((tiles + strips - 1) / strips) * tile_rows);
+    scratch.sums.reserve(visitors_.size() * strips.widest());
   }
-  pool_.run(panels_, [&](Item item) { activate(item, layer.input_encodings); });
-  const auto boundary = [&](int strip) { return std::min(hidden_, tiles * strip / strips * tile_rows); };
-  pool_.run(strips, [&](Item item) { project(boundary(item.index), boundary(item.index + 1), item, out); });
+  pool_.run(panels_, [&](Item item) {
+    activate(item, layer.input_encodings);
+    if (!item.has_next) wish_for_strip(strips, item);
+  });
+  pool_.run(strips.count, [&](Item item) {
+    project(strips.start(item.index), std::min(hidden_, strips.start(item.index + 1)), item, out);
+  });
   return experts_read;
 }
 
@@ -185,12 +189,21 @@ void Experts::activate(Item item, unsigned encodings) {
   }
 }
 
-// A strip is some output columns across all experts, so no two threads add to the same sum. With few visits the
-// narrowest strips balance best. With many, strips are wide, because each reads the activations of every visit.
-int Experts::count_strips(int tiles, int tile_rows) const {
-  if (visits_.size() < kCrowd * groups_.size()) return tiles;
+// The narrowest strips balance best. But each reads the activations of every visit, so with many they are wider.
+Experts::Strips Experts::divide_columns() const {
+  const int tile_rows = groups_[0].expert->down.type->rows_at_once, tiles = (hidden_ + tile_rows - 1) / tile_rows;
+  if (visits_.size() * max_width_ <= kCachedInner) return {tiles, tiles, tile_rows};
   const int to_fit = (visitors_.size() * tiles * tile_rows - 1) / (kMostStripSums * pool_.threads()) + 1;
-  return std::min(tiles, pool_.threads() * std::max<int>(kStripsPerThread, to_fit));
+  return {std::min(tiles, pool_.threads() * std::max(kWideStripsPerThread, to_fit)), tiles, tile_rows};
+}
+
+// Keeps memory busy across the barrier, with the start of the first strip that this thread will get.
+void Experts::wish_for_strip(const Strips& strips, Item item) {
+  std::vector<Panel>& wishes = pool_.wishes(item);
+  const int row = strips.start(pool_.first_item(strips.count, item.thread));
+  while (row < hidden_ && wishes.size() < std::min(groups_.size(), kMostWishes)) {
+    wishes.push_back(groups_[wishes.size()].expert->down.panel(row, strips.tile_rows));
+  }
 }
 
 // These rows of every expert's down, summed into those columns of `out`.

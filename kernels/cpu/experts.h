@@ -60,6 +60,16 @@ class Experts {
     int first_panel;  // counting the gate panels of all groups
   };
 
+  // A strip is some output columns across all experts, so no two threads add to the same sum.
+  struct Strips {
+    int count;
+    int tiles;
+    int tile_rows;
+
+    int start(int strip) const { return tiles * strip / count * tile_rows; }
+    int widest() const { return (tiles + count - 1) / count * tile_rows; }
+  };
+
   struct alignas(128) Countdown {
     std::atomic<int> left;
   };
@@ -72,7 +82,8 @@ class Experts {
 
   int group_by_expert(const Layer& layer, int tokens, const int32_t* ids, const float* weights);
   void activate(Item item, unsigned encodings);
-  int count_strips(int tiles, int tile_rows) const;
+  Strips divide_columns() const;
+  void wish_for_strip(const Strips& strips, Item item);
   void project(int first_row, int end_row, Item item, float* out) const;
 
   Pool pool_;

@@ -42,7 +42,7 @@ void pin(int cpu) {
 }  // namespace
 
 Pool::Pool(std::vector<int> cpus, bool shares_cores)
-    : cpus_(std::move(cpus)), spin_(shares_cores ? 50 : 2000), runs_(cpus_.size()) {
+    : cpus_(std::move(cpus)), spin_(shares_cores ? 50 : 2000), runs_(cpus_.size()), wishes_(cpus_.size()) {
   if (cpus_.empty()) throw std::invalid_argument("a thread pool needs at least one CPU");
   try {
     for (int thread = 1; thread < threads(); ++thread) workers_.emplace_back(&Pool::work, this, thread);
@@ -66,17 +66,19 @@ void Pool::keep_awake(bool awake) {
 void Pool::dispatch(int items, Function function, const void* context) {
   if (items <= 1 || workers_.empty()) {
     for (int index = 0; index < items; ++index) function(context, {index, 0, index + 1 < items});
+    wishes_[0].panels.clear();
     return;
   }
   function_ = function;
   context_ = context;
   unfinished_.store(items, std::memory_order_relaxed);
-  const auto boundary = [&](uint64_t thread) { return (items * thread + threads() - 1) / threads(); };
+  const auto boundary = [&](int thread) { return uint64_t(first_item(items, thread)); };
   for (int thread = 0; thread < threads(); ++thread) {
     runs_[thread].bounds.store(boundary(thread) | boundary(thread + 1) << 32, std::memory_order_release);
   }
   signal();
   take_items(0);
+  fetch_wishes(0, signals_);
   await_items();
 }
 
@@ -98,6 +100,19 @@ void Pool::take_items(int thread) {
     }
   }
   if (finished && unfinished_.fetch_sub(finished) == finished && caller_sleeps_) wake_all(unfinished_);
+}
+
+void Pool::fetch_wishes(int thread, uint32_t seen) {
+  std::vector<Panel>& panels = wishes_[thread].panels;
+  // The caller must start the next job as soon as this one ends, and a worker must join it.
+  const auto idle = [&] { return thread ? signals_ == seen : unfinished_ != 0; };
+  for (const Panel& panel : panels) {
+    for (int row = 0; row < panel.rows && idle(); ++row) {
+      const uint8_t* data = panel.data + row * panel.stride;
+      for (int at = 0; at < panel.row_bytes; at += 64) __builtin_prefetch(data + at, 0, 2);
+    }
+  }
+  panels.clear();
 }
 
 void Pool::await_items() {
@@ -135,6 +150,7 @@ void Pool::work(int thread) {
     const uint32_t seen = signals_;
     if (stopping_) return;
     take_items(thread);
+    fetch_wishes(thread, seen);
     await_signal(seen);
   }
 }

@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/kernels.h"
+
 namespace ktray {
 
 // One piece of a job.
@@ -44,6 +46,12 @@ class Pool {
     dispatch(items, [](const void* context, Item item) { (*static_cast<const Task*>(context))(item); }, &task);
   }
 
+  // The item that `thread` starts on in a job of `items`.
+  int first_item(int items, int thread) const { return (int64_t(items) * thread + threads() - 1) / threads(); }
+
+  // A task may list weights here. Once its thread finds no more items, it fetches them until the next job starts.
+  std::vector<Panel>& wishes(Item item) { return wishes_[item.thread].panels; }
+
   // Calls task(row) for each row, in items just large enough to be worth handing to another thread.
   template <class Task>
   void for_rows(int rows, int values_per_row, const Task& task) {
@@ -63,8 +71,13 @@ class Pool {
     std::atomic<uint64_t> bounds{0};
   };
 
+  struct alignas(128) Wishes {
+    std::vector<Panel> panels;
+  };
+
   void dispatch(int items, Function function, const void* context);
   void take_items(int thread);
+  void fetch_wishes(int thread, uint32_t seen);
   void await_items();
   void await_signal(uint32_t seen);
   void signal();
@@ -74,6 +87,7 @@ class Pool {
   const std::vector<int> cpus_;
   const std::chrono::microseconds spin_;
   std::vector<Run> runs_;
+  std::vector<Wishes> wishes_;
   std::vector<std::thread> workers_;
 
   alignas(128) std::atomic<uint32_t> signals_{0};

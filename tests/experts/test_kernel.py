@@ -10,7 +10,7 @@ from ktray.experts.kernel import ExpertKernel
 from ktray.weights.quant import BF16, F16, F32, FP8, IQ1_S, IQ2_XXS, MXFP4, Q4_K, Q6_K, Q8_0
 from tests.support.blocks import ISAS, cpus, fenced, instruction_set, int8_variance, random_weight
 
-HIDDEN, WIDTH, EXPERTS, TOP_K, MAX_TOKENS = 256, 512, 5, 3, 400
+HIDDEN, WIDTH, EXPERTS, TOP_K, MAX_TOKENS = 256, 512, 5, 3, 600
 TYPES = [(F32, F32, F32), (BF16, BF16, BF16), (Q4_K, Q4_K, Q6_K), (Q8_0, Q6_K, F16), (F16, Q4_K, Q8_0)]
 TYPES += [(IQ1_S, MXFP4, FP8), (FP8, IQ2_XXS, IQ1_S)]
 each_mix = pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(quant.name for quant in types))
@@ -74,7 +74,7 @@ def test_experts_match_float64(isa, types, tokens):
 def test_a_token_has_the_same_bits_for_any_batch_and_threads(isa, types):
     layer, batch = random_layer(types), random_tokens(MAX_TOKENS)
     together, alone = kernel_of(layer, threads=5).run(0, *batch), kernel_of(layer, threads=1)
-    for part in (slice(0, 1), slice(5, 8), slice(100, 119), slice(399, 400)):
+    for part in (slice(0, 1), slice(5, 8), slice(100, 119), slice(599, 600)):
         np.testing.assert_array_equal(alone.run(0, *(array[part] for array in batch)), together[part])
 
 
@@ -142,7 +142,7 @@ def test_bad_calls_are_refused_by_name():
     for bad in (-2, EXPERTS):
         with pytest.raises(ValueError, match=f"expert {bad} was chosen, but the layer has 5"):
             kernel.run(0, x, np.full_like(ids, bad), weights)
-    with pytest.raises(ValueError, match="401 tokens, but the experts have room for 400"):
+    with pytest.raises(ValueError, match="601 tokens, but the experts have room for 600"):
         kernel.run(0, *random_tokens(MAX_TOKENS + 1))
     with pytest.raises(ValueError, match=r"must be \[tokens, 256\]"):
         kernel.run(0, x[:, :128], ids, weights)

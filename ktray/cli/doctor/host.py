@@ -106,11 +106,11 @@ def check_shared_memory(root: Path) -> Finding:
 
 
 def check_locked_memory(has_gpu: bool) -> Finding:
-    """No more than advice, since ktray locks nothing itself and NVIDIA's driver seldom heeds the limit."""
+    """No more than advice, since mailboxes and experts are pinned by NVIDIA's driver, which seldom heeds the limit."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY:
         return Finding("locked memory", "no limit")
-    remedy = "If registering a mailbox fails, try ulimit -l unlimited, or docker run --ulimit memlock=-1."
+    remedy = "If pinning mailboxes or experts fails, try ulimit -l unlimited, or docker run --ulimit memlock=-1."
     return Finding("locked memory", f"limited to {format_bytes(limit)}", remedy=remedy if has_gpu else None)
 
 
