@@ -78,7 +78,7 @@ class Service:
         self._engine, self._codec, self._defaults = engine, codec, defaults
 
     async def limits(self) -> EngineLimits:
-        """Asked for each request, since a restarted engine plans afresh."""
+        """Not kept here, since a restarted engine plans afresh."""
         return await self._engine.limits()
 
     def prepare(self, query: Query, limits: EngineLimits) -> AsyncGenerator[Delta, None]:

@@ -106,12 +106,19 @@ class EngineHandle:
     async def _first_of(self, outputs: Any) -> Output | None:
         """A long prompt may take minutes, but a request must not wait as long for an engine that is loading."""
         first = asyncio.ensure_future(anext(outputs, None))
+        doubt = asyncio.ensure_future(self._doubt())
         try:
-            if not (await asyncio.wait([first], timeout=_DOUBT_SECONDS))[0]:
-                await self._ask_limits()
+            await asyncio.wait([first, doubt], return_when=asyncio.FIRST_COMPLETED)
+            if doubt.done() and (error := doubt.exception()) and not first.done():
+                raise error
             return await first
         finally:
             first.cancel()
+            doubt.cancel()
+
+    async def _doubt(self) -> None:
+        await asyncio.sleep(_DOUBT_SECONDS)
+        await self._ask_limits()
 
     async def _ask_limits(self) -> EngineLimits:
         self._limits = limits = await self._ask(self._handle.limits, _ADMISSION_SECONDS)

@@ -154,12 +154,12 @@ def test_banks_add_up_to_the_layer_and_skip_other_choices(ops, tokens, tolerance
     assert_matches(result, [*experts, experts[0]], (x, np.where(inside, ids, 24), weights * inside), tolerance)
 
 
-@pytest.mark.parametrize("tokens", [2, 40])
-def test_a_bank_may_have_more_slots_than_a_layer_has_experts(ops, tokens):
+@pytest.mark.parametrize(("tokens", "tolerance"), [(2, INT16), (40, BFLOAT16)])
+def test_a_bank_may_have_more_slots_than_a_layer_has_experts(ops, tokens, tolerance):
     experts = random_experts([Q8_0] * 3, 3000, 32, 32)
     x, ids, weights = random_call(experts[:6], tokens, 4)
     call = x, np.int32([5, 1029, 2053, 6, 1023, 2047])[ids], weights  # most of them hash alike
-    assert_matches(run_banks(ops, call, {0: bank_of(ops, experts)}, counted=False), experts, call, BFLOAT16)
+    assert_matches(run_banks(ops, call, {0: bank_of(ops, experts)}, counted=False), experts, call, tolerance)
 
 
 @pytest.mark.parametrize("tokens", [MOST_CHOICES // 2, MOST_CHOICES + 20])
