@@ -6,7 +6,7 @@ Both read the same memory, so neither's rate alone says how to divide the work.
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from ktray.experts.gpu.banks import HostLayer, Slots
 from ktray.experts.gpu.captured import CapturedCalls
 from ktray.experts.gpu.mailboxes import CudaMailboxes
 from ktray.experts.gpu.uploads import Uploader
+from ktray.experts.pull_search import best_share
 from ktray.experts.sources import GpuShare
 from ktray.experts.split import SplitRates
 from ktray.messages.rates import Rates
@@ -27,11 +28,8 @@ _CALL_BYTES, _MOST_CHOICES = 300 << 20, 4096
 _MOST_UPLOADS = 8  # of a bank, beside one call
 _RUN = 4  # neighbours that share a copy, as is usual in a step
 
-_STEP = 1 / 9
-_SHARES = (0.0, *np.arange(1.5, 9) * _STEP)  # which pull none to all of eight experts
 _BATCHES = (1, 8)
-_CALLS, _REPLAYS = 5, 5
-_WORTHWHILE, _HOPELESS = 0.97, 1.1  # of the time without pulls, and of the best so far
+_CALLS = 5
 
 
 def measure_split(
@@ -92,7 +90,7 @@ def measure_pulls(
     hidden, rng = layers[0].shape.matrices[0].columns, np.random.default_rng(0)
     used = [layers[(2 * index + 1) * len(layers) // (2 * _CALLS)] for index in range(_CALLS)]
 
-    def best_share(tokens: int) -> float:
+    def share_for(tokens: int) -> float:
         x, residual = torch.from_numpy(rng.standard_normal((2, tokens, hidden), np.float32)).to(ops.device)
         weights = torch.ones(tokens, top_k).to(ops.device)
         ids = [torch.empty(tokens, top_k, dtype=torch.int32, device=ops.device) for _ in used]
@@ -102,32 +100,20 @@ def measure_pulls(
                 calls.add_to(residual, layer, x, chosen, weights, None)
             return residual
 
-        def seconds_for_an_expert() -> Iterator[float]:
-            for _ in range(_REPLAYS):
-                drawn = rng.random((_CALLS, tokens, experts)).argsort()[..., :top_k].astype(np.int32)
-                for chosen, values in zip(ids, drawn, strict=True):
-                    chosen.copy_(torch.from_numpy(values))
-                distinct, start = sum(len(np.unique(values)) for values in drawn), time.perf_counter()
-                replay()
-                torch.cuda.synchronize()
-                yield (time.perf_counter() - start) / distinct
-
-        def attempt(candidate: float) -> float:
-            calls.set_pulls(used, candidate)
-            times[candidate] = statistics.median(seconds_for_an_expert())
-            return times[candidate]
+        def seconds_for_an_expert(pulled: float) -> float:
+            calls.set_pulls(used, pulled)
+            drawn = rng.random((_CALLS, tokens, experts)).argsort()[..., :top_k].astype(np.int32)
+            for chosen, values in zip(ids, drawn, strict=True):
+                chosen.copy_(torch.from_numpy(values))
+            distinct, start = sum(len(np.unique(values)) for values in drawn), time.perf_counter()
+            replay()
+            torch.cuda.synchronize()
+            return (time.perf_counter() - start) / distinct
 
         replay = ops.capture(run)
-        times: dict[float, float] = {}
         with shards.polled():
-            for candidate in _SHARES:
-                if attempt(candidate) > _HOPELESS * min(times.values()):
-                    break
-            best = min(times, key=times.__getitem__)
-            for candidate in (best - _STEP / 3, best + _STEP / 3) if best and tokens > 1 else ():
-                attempt(candidate)
-        return min(times, key=times.__getitem__) if min(times.values()) < _WORTHWHILE * times[0] else 0
+            return best_share(seconds_for_an_expert, finely=tokens > 1)
 
     batches = sorted({min(tokens, share.captured_tokens) for tokens in _BATCHES})
     misses = [share.routing.distinct_experts(tokens) for tokens in batches]
-    return np.interp(np.arange(experts + 1), misses, [*map(best_share, batches)])
+    return np.interp(np.arange(experts + 1), misses, [*map(share_for, batches)])
