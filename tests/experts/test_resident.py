@@ -167,10 +167,12 @@ def test_counted_choices_are_taken_in_parts_within_the_planned_space(ops, tokens
     experts = random_experts([Q8_0] * 3, 6, 64, 256)
     call, banks = random_call(experts, tokens, 3), {0: bank_of(ops, experts)}
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    # Not allocated bytes: the allocator may serve a request with a larger block that an earlier test left.
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     result = run_banks(ops, call, banks, counted=True)
     arguments = sum(array.nbytes for array in (*call, result))
-    assert torch.cuda.max_memory_allocated() - before - arguments <= scratch_bytes(tokens, 64, 256, 3)
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    assert peak - before - arguments <= scratch_bytes(tokens, 64, 256, 3)
     assert_matches(result, experts, call, BFLOAT16)
     np.testing.assert_array_equal(run_banks(ops, call, banks, counted=True), result)
 
