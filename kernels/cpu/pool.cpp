@@ -1,49 +1,19 @@
 #include "cpu/pool.h"
 
-#include <linux/futex.h>
 #include <pthread.h>
-#include <sched.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
-#include <climits>
 #include <stdexcept>
 
+#include "cpu/threads.h"
+
 namespace ktray {
-namespace {
 
 using Clock = std::chrono::steady_clock;
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-void sleep_while(std::atomic<uint32_t>& word, uint32_t value) {
-  syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, value, nullptr, nullptr, 0);
-}
-
-void wake_all(std::atomic<uint32_t>& word) {
-  syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
-}
-
-// A container may forbid this, and an unpinned thread is only slower.
-void pin(int cpu) {
-  if (cpu < 0) return;
-  std::vector<cpu_set_t> set(cpu / CPU_SETSIZE + 1);
-  const size_t bytes = set.size() * sizeof(cpu_set_t);
-  CPU_SET_S(cpu, bytes, set.data());
-  sched_setaffinity(0, bytes, set.data());
-}
-
-}  // namespace
 
 Pool::Pool(std::vector<int> cpus, bool shares_cores)
     : cpus_(std::move(cpus)), spin_(shares_cores ? 50 : 2000), runs_(cpus_.size()), wishes_(cpus_.size()) {
   if (cpus_.empty()) throw std::invalid_argument("a thread pool needs at least one CPU");
+  if (shares_cores && threads() > 1) idlers_.emplace(cpus_);
   try {
     for (int thread = 1; thread < threads(); ++thread) workers_.emplace_back(&Pool::work, this, thread);
   } catch (...) {
@@ -141,6 +111,7 @@ void Pool::signal() {
   resting_.store(false, std::memory_order_relaxed);
   ++signals_;
   if (sleepers_) wake_all(signals_);
+  if (idlers_) idlers_->stir();
 }
 
 void Pool::work(int thread) {

@@ -4,9 +4,11 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <thread>
 #include <vector>
 
+#include "cpu/idlers.h"
 #include "cpu/kernels.h"
 
 namespace ktray {
@@ -89,6 +91,7 @@ class Pool {
   std::vector<Run> runs_;
   std::vector<Wishes> wishes_;
   std::vector<std::thread> workers_;
+  std::optional<Idlers> idlers_;
 
   alignas(128) std::atomic<uint32_t> signals_{0};
   Function function_ = nullptr;

@@ -184,6 +184,24 @@ def test_workers_sleep_unless_kept_awake():
         assert settles_as(psutil.STATUS_SLEEPING)
 
 
+def test_idlers_have_no_priority_and_end_with_their_pool():
+    others = {thread.id for thread in psutil.Process().threads()}
+    ops = CpuOps(cpus(2), shares_cores=True)
+    threads = [psutil.Process(thread.id) for thread in psutil.Process().threads() if thread.id not in others]
+
+    def soon(condition):
+        deadline = time.monotonic() + 60
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return condition()
+
+    ops.rms_norm(torch.ones(64, 256), torch.ones(256), 1e-6)
+    assert soon(lambda: [os.sched_getscheduler(thread.pid) for thread in threads].count(os.SCHED_IDLE) == 2)
+    assert soon(lambda: all(thread.status() == psutil.STATUS_SLEEPING for thread in threads))
+    del ops
+    assert soon(lambda: not any(os.path.exists(f"/proc/self/task/{thread.pid}") for thread in threads))
+
+
 def test_the_environment_chooses_the_instruction_set():
     def start(name):
         code = "from ktray.experts.kernel import ExpertKernel; print(ExpertKernel([0], True, 32, 1, 1).isa)"

@@ -9,6 +9,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "cpu/threads.h"
+
 namespace ktray {
 namespace {
 
@@ -50,7 +52,7 @@ void Mailbox::set_polling(bool polling) {
 
 void Mailbox::wait_for(unsigned done) {
   const double spin_end = seconds_now() + spin_;
-  while (read(header_->done) != done && seconds_now() < spin_end) spin_hint();
+  while (read(header_->done) != done && seconds_now() < spin_end) relax();
 
   unsigned heartbeat = read(header_->heartbeat);
   double silence = 0;

@@ -77,12 +77,4 @@ struct ExpertSlots {
 
 double seconds_now();
 
-inline void spin_hint() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 }  // namespace ktray

@@ -1,5 +1,7 @@
 #include "server.h"
 
+#include "cpu/threads.h"
+
 namespace ktray {
 namespace {
 
@@ -42,7 +44,7 @@ void ExpertServer::serve_all() {
     }
     if (needed) last_needed = seconds_now();
     else if (shares_cores_ || seconds_now() - last_needed > kLinger) break;
-    spin_hint();
+    relax();
   }
   if (!shares_cores_) pool.keep_awake(false);
 }
