@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.versus_llama import Results, best_by_row
 
 COLOURS = {"llama.cpp": "#e08a2e", "ktray": "#2368b5", "limit": "#c9ced6"}
-MARGIN, LABELS, BAR, FIGURES = 14, 150, 200, 100  # widths
+MARGIN, LABELS, BAR, FIGURES = 14, 150, 200, 120  # widths
 TOP, ROW, THICKNESS = 66, 48, 12  # heights
 
 
