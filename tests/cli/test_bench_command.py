@@ -117,6 +117,23 @@ def test_every_request_has_its_own_prompt_and_seed(server):
     assert {r.sampling.temperature for r in requests} == {1}
 
 
+def test_a_run_that_a_hitch_spoils_is_repeated(server):
+    async def generate(request):
+        if len(server.paced.requests) == 1:  # after the warm-up
+            server.paced.requests.append(request)
+            yield Output((1,) * request.max_tokens, "length")
+        else:
+            async for output in server.paced.generate(request):
+                yield output
+
+    server.engine.generate = generate
+
+    report = json.loads(bench(server.url, *BRIEF, "--prefill", "", "--concurrency", "1", "--json"))
+
+    assert report["decode"][0]["experts_used"] == 8
+    assert len(server.paced.requests) == 3
+
+
 def test_a_proxy_is_not_used_for_loopback(server, monkeypatch):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)

@@ -68,6 +68,12 @@ def test_coalescing_does_not_change_the_rate():
     assert decode_row(streams, counters(0, 2), counters(40, 2)).tokens_per_second == pytest.approx(100)
 
 
+def test_streams_with_hardly_any_chunks_are_timed_around_their_overlap():
+    streams = [stream(0, 20, per_chunk=20), stream(0.1, 20, per_chunk=20)]
+
+    assert decode_row(streams, counters(0, 2), counters(15, 2)).tokens_per_second == pytest.approx(100)
+
+
 def test_time_spent_decoding_alone_is_left_out():
     early = stream(0, 99, step_seconds=0.001) + stream(0.1, 20)
     late = stream(0.1, 20) + stream(0.501, 99, step_seconds=0.001)
@@ -75,9 +81,12 @@ def test_time_spent_decoding_alone_is_left_out():
     assert decode_row([early, late], counters(0, 2), counters(20, 2)).tokens_per_second == pytest.approx(100)
 
 
-def test_streams_that_took_turns_are_refused():
+@pytest.mark.parametrize(("second_begins", "per_chunk"), [(1, 1), (0.8, 1), (0.7, 40)])
+def test_streams_that_took_turns_are_refused(second_begins, per_chunk):
+    streams = [stream(0, 40, per_chunk=per_chunk), stream(second_begins, 40, per_chunk=per_chunk)]
+
     with pytest.raises(KtrayError, match="did not decode 2 sequences at once"):
-        decode_row([stream(0, 40), stream(1, 40)], counters(0, 1), counters(40, 1))
+        decode_row(streams, counters(0, 1), counters(40, 1))
 
 
 def test_a_run_with_a_preemption_is_refused():

@@ -73,8 +73,8 @@ def test_each_shard_is_pinned_to_its_node(server):
 
 
 def test_bench_measures_the_server(server):
-    options = ["--prefill", "32", "--concurrency", "1,2", "--tokens", "24", "--repeats", "1", "--json"]
-    report = json.loads(subprocess.run([*KTRAY, "bench", server.url, *options], capture_output=True, check=True).stdout)
+    options = ["--prefill", "32", "--concurrency", "1,2", "--tokens", "48", "--repeats", "1", "--json"]
+    report = json.loads(subprocess.check_output([*KTRAY, "bench", server.url, *options]))
     assert len(report["prefill"]) == 1
     assert len(report["decode"]) == 2
 

@@ -1,6 +1,7 @@
 """Puts a server through a workload."""
 
 import asyncio
+import contextlib
 import random
 import time
 from collections.abc import Coroutine, Sequence
@@ -9,11 +10,12 @@ from typing import Any
 
 from ktray.cli.bench.client import Chunk, Client, Stats, connect
 from ktray.cli.bench.limits import Limits
-from ktray.cli.bench.report import DecodeRow, PrefillRow, Report, decode_row, median_row, prefill_row
+from ktray.cli.bench.report import DecodeRow, PrefillRow, Report, TooBriefError, decode_row, median_row, prefill_row
 from ktray.errors import KtrayError
 
 _DECODE_PROMPT = 16
 _WARM_UP_TOKENS = 4
+_RETRIES = 2
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,13 @@ class _Runner:
         return prefill_row(length, chunk.time - start, self._stats)
 
     async def decode(self, count: int, tokens: int) -> DecodeRow:
+        """A fast model's run is so short that one hitch can spoil it."""
+        for _ in range(_RETRIES):
+            with contextlib.suppress(TooBriefError):
+                return await self._decode_once(count, tokens)
+        return await self._decode_once(count, tokens)
+
+    async def _decode_once(self, count: int, tokens: int) -> DecodeRow:
         streams: list[list[Chunk]] = [[] for _ in range(count)]
         all_begun, one_ended = asyncio.Event(), asyncio.Event()
 

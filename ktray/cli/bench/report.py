@@ -1,5 +1,6 @@
 """From arrival times and counters to the figures that a benchmark reports."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -10,6 +11,10 @@ from ktray.errors import KtrayError
 from ktray.messages.rates import Rates
 from ktray.ops.routing import Routing
 from ktray.planner.work import Work
+
+
+class TooBriefError(KtrayError):
+    """The streams of a decode run hardly overlapped."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ def decode_row(streams: Sequence[Sequence[Chunk]], before: Stats, after: Stats) 
 
     rate, steps = _joint_rate(streams), grown("decode_steps")
     if rate is None or not steps:
-        raise KtrayError(
+        raise TooBriefError(
             f"the server did not decode {len(streams)} sequences at once for long enough to measure; "
             "lower --concurrency, raise --tokens, or give the server a larger --max-batch-size or --kv-tokens"
         )
@@ -108,13 +113,17 @@ def median_row(rows: Sequence[Row]) -> Row:
 def _joint_rate(streams: Sequence[Sequence[Chunk]]) -> float | None:
     """Tokens per second while all the streams ran, if they did.
 
-    Each stream is timed between two of its own chunks, so it does not matter how tokens were coalesced.
+    Each stream is timed between two of its own chunks, so it does not matter how tokens were coalesced. A fast
+    model may send no two in that time; then the nearest around it count, if it makes up half of their span.
     """
     start, end = max(stream[0].time for stream in streams), min(stream[-1].time for stream in streams)
     rate = 0.0
     for stream in streams:
-        inside = [chunk for chunk in stream if start <= chunk.time <= end]
-        if len(inside) < 2:
+        times = [chunk.time for chunk in stream]
+        timed = stream[bisect_left(times, start) : bisect_right(times, end)]
+        if len(timed) < 2:
+            timed = stream[bisect_right(times, start) - 1 : bisect_left(times, end) + 1]
+        if end <= start or timed[-1].time - timed[0].time > 2 * (end - start):
             return None
-        rate += sum(len(chunk.tokens) for chunk in inside[1:]) / (inside[-1].time - inside[0].time)
+        rate += sum(len(chunk.tokens) for chunk in timed[1:]) / (timed[-1].time - timed[0].time)
     return rate
