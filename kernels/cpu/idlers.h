@@ -7,7 +7,7 @@
 namespace ktray {
 
 // A halted core is slow to wake, above all in a virtual machine, whose host gives it away. So each core gets a thread
-// of the idle scheduling class, which spins only when nothing else wants the core and gives way at once.
+// of the idle scheduling class, which gives way at once to any other thread of its control group.
 class Idlers {
  public:
   explicit Idlers(const std::vector<int>& cpus);

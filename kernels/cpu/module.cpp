@@ -49,6 +49,7 @@ void bind_runtime(nb::module_& module) {
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<std::vector<int>, bool>())
       .def("pin_caller", &Pool::pin_caller)
+      .def("start_idlers", &Pool::start_idlers)
       .def("rest", &Pool::rest)
       .def("keep_awake", &Pool::keep_awake);
 

@@ -13,7 +13,6 @@ using Clock = std::chrono::steady_clock;
 Pool::Pool(std::vector<int> cpus, bool shares_cores)
     : cpus_(std::move(cpus)), spin_(shares_cores ? 50 : 2000), runs_(cpus_.size()), wishes_(cpus_.size()) {
   if (cpus_.empty()) throw std::invalid_argument("a thread pool needs at least one CPU");
-  if (shares_cores && threads() > 1) idlers_.emplace(cpus_);
   try {
     for (int thread = 1; thread < threads(); ++thread) workers_.emplace_back(&Pool::work, this, thread);
   } catch (...) {

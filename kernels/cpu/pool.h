@@ -36,6 +36,9 @@ class Pool {
   // Pins the calling thread to the first CPU, which no worker uses.
   void pin_caller() const;
 
+  // From now on, the cores do not halt in short gaps between jobs. Call it before the first job.
+  void start_idlers() { idlers_.emplace(cpus_); }
+
   // Sends the workers to sleep at once, until the next job or keep_awake(true).
   void rest();
 

@@ -33,6 +33,7 @@ class ShardPlan:
     layout: Layout  # of its mailboxes
     expert_bytes: int  # of all shards together
     from_disk: bool = False  # experts stay in the mapped file, and are read when a token needs them
+    idlers: bool = False
 
 
 class ExpertShard:
@@ -50,6 +51,8 @@ class ExpertShard:
         max_tokens, hidden = self._remote.arrays["x"].shape
         top_k = self._remote.arrays["ids"].shape[1]
         self._kernel = ExpertKernel(plan.cpus, plan.shares_cores, hidden, top_k, max_tokens)
+        if plan.idlers:
+            self._kernel.native.pool.start_idlers()
 
     def add_experts(self, experts: Sequence[Expert]) -> None:
         """The next of a layer's experts, until `finish_layer`.

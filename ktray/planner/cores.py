@@ -11,6 +11,7 @@ from ktray.settings import Settings, format_ranges, parse_cpu_list
 class CorePlan:
     shards: tuple[tuple[int, ...], ...]
     shared: bool  # stages or other shards run on the same CPUs
+    idlers: bool  # keep those CPUs from halting while a CPU stage and the shards hand them over
     notes: tuple[str, ...]
 
 
@@ -44,4 +45,6 @@ def plan_cores(settings: Settings, hardware: Hardware, gpu_stages: int) -> CoreP
     turns = sorted((turn, node, cpu) for node, cpus in enumerate(ranked) for turn, cpu in enumerate(cpus))[:threads]
     shards = tuple(filter(None, (tuple(cpu for _, n, cpu in turns if n == node) for node in range(len(nodes)))))
     overlap = len({cpu for _, _, cpu in turns}) < threads
-    return CorePlan(shards, shared=not gpu_stages or overlap or threads >= usable, notes=tuple(notes))
+    # An idler's time would count against a quota, and a lone core is busy at every handover.
+    idlers = not gpu_stages and threads > 1 and usable == len(hardware.cpus)
+    return CorePlan(shards, not gpu_stages or overlap or threads >= usable, idlers, tuple(notes))

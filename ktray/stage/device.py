@@ -34,6 +34,8 @@ def open_device(plan: DeploymentPlan, stage: int, model: Model, mailboxes: list[
     spec, limits = plan.model.attention, plan.attention_limits(stage)
     if plan.stages[stage].gpu is None:
         cpu = CpuOps(plan.stages[stage].cpus, shares_cores=True)
+        if any(shard.idlers for shard in plan.shards):
+            cpu.pool.start_idlers()
         client = CpuExpertClient(mailboxes, cpu)
         return Device(cpu, CpuAttention(cpu, spec, limits), client, client)
 

@@ -185,8 +185,12 @@ def test_workers_sleep_unless_kept_awake():
 
 
 def test_idlers_have_no_priority_and_end_with_their_pool():
+    probe = "import os; os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))"
+    if subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode:
+        pytest.skip("this kernel has no idle scheduling class")
     others = {thread.id for thread in psutil.Process().threads()}
     ops = CpuOps(cpus(2), shares_cores=True)
+    ops.pool.start_idlers()
     threads = [psutil.Process(thread.id) for thread in psutil.Process().threads() if thread.id not in others]
 
     def soon(condition):

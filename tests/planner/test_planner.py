@@ -160,6 +160,15 @@ def test_threads_go_to_whole_cores_evenly_over_nodes(hardware, options, gpus, sh
 
 
 @pytest.mark.parametrize(
+    ("cpus", "quota", "gpus", "idlers"),
+    [(4, None, 0, True), (4, 4, 0, True), (4, 2, 0, False), (1, None, 0, False), (4, None, 1, False)],
+)
+def test_only_a_cpu_stage_with_whole_cores_gets_idlers(cpus, quota, gpus, idlers):
+    hardware = Hardware((tuple(range(cpus)),), GIB, cpu_quota=quota)
+    assert plan_cores(Settings(model="any"), hardware, gpus).idlers == idlers
+
+
+@pytest.mark.parametrize(
     ("options", "threads", "note"),
     [
         ({"expert_threads": 64}, 16, "using 16"),
