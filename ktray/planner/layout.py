@@ -78,8 +78,11 @@ def _lay_out_on(
     for index, cpus in enumerate(cores.shards if len(on_gpu) < len(spec.moe_layers()) else ()):
         layout = call_layout(f"expert shard {index}", max_tokens, spec.hidden, spec.routing.top_k)
         layout = layout if cores.shared else replace(layout, spin=_OWN_CORE_SPIN)
-        shard = ShardPlan(index, len(cores.shards), cpus, cores.shared, layout, held, settings.experts_from_disk)
-        shards.append(replace(shard, idlers=cores.idlers))
+        shards.append(
+            ShardPlan(
+                index, len(cores.shards), cpus, cores.shared, layout, held, settings.experts_from_disk, cores.idlers
+            )
+        )
 
     stage_cpus = tuple(dict.fromkeys(itertools.chain(*cores.shards)))
     plan = DeploymentPlan(

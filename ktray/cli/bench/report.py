@@ -113,8 +113,8 @@ def median_row(rows: Sequence[Row]) -> Row:
 def _joint_rate(streams: Sequence[Sequence[Chunk]]) -> float | None:
     """Tokens per second while all the streams ran, if they did.
 
-    Each stream is timed between two of its own chunks, so it does not matter how tokens were coalesced. A fast
-    model may send no two in that time; then the nearest around it count, if it makes up half of their span.
+    Each stream is timed between two of its own chunks, so it does not matter how tokens were coalesced. If fewer
+    than two fall within the overlap, the nearest ones around it are used, unless they span over twice its length.
     """
     start, end = max(stream[0].time for stream in streams), min(stream[-1].time for stream in streams)
     rate = 0.0
