@@ -16,10 +16,10 @@ from ktray.attention.workspace import EXPANDED_BLOCK_ROWS, EXPANDED_HEAD_SIZES
 from ktray.errors import KtrayError
 from ktray.messages.step import Batch
 
-# Estimates from the bytes moved, as multiples of what it takes to expand one token.
+# Check these with benchmarks/mla_forms.py. The first two are multiples of what it takes to expand one token.
 _ABSORBING_A_TOKEN = 4
 _DECODING_THE_WEIGHTS = 512
-_HOPPER_SPEED = 2.0  # an estimate for FlashInfer's absorbed kernel, whose instructions the expanded form does without
+_HOPPER_SPEED = 2.5  # of FlashInfer's absorbed kernel, whose instructions the expanded form does without
 
 
 @dataclass(frozen=True)
