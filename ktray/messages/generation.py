@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from ktray.messages.pages import CacheStats
 
 FinishReason = Literal["stop", "length"]
+MOST_LOGPROBS = 20  # of other tokens at one position
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,20 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Steering:
+    """What changes a request's logits before `Sampling` draws from them. The defaults change nothing."""
+
+    logit_bias: tuple[tuple[int, float], ...] = ()  # by token
+    repetition_penalty: float = 1.0  # on the tokens of the prompt and the answer
+    presence_penalty: float = 0.0  # these two count the answer alone
+    frequency_penalty: float = 0.0
+    min_p: float = 0.0  # of the likeliest token's probability, after temperature
+    grammar: str | None = None  # for llguidance. It holds once reasoning has ended
+    in_reasoning: bool = False  # the prompt ends inside a think block
+    reasoning_budget: int | None = None  # after so many tokens, that block is closed for the model
+
+
+@dataclass(frozen=True)
 class Request:
     """`prompt` is not empty, `max_tokens` is at least 1, and together they fit the context."""
 
@@ -26,6 +41,18 @@ class Request:
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()
     cache_salt: str = ""  # requests share cached prefixes only if it is the same
+    steering: Steering = Steering()
+    # How many of the likeliest tokens to report beside each token's own log-probability. None reports nothing.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """At one position, from the model's own logits, before steering and temperature."""
+
+    chosen: float
+    likeliest: tuple[tuple[int, float], ...] = ()  # best first
 
 
 @dataclass(frozen=True)
@@ -35,6 +62,8 @@ class Output:
     tokens: tuple[int, ...]
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # of the prompt, which were never computed for this request
+    logprobs: tuple[Logprobs, ...] = ()  # one for each of `tokens`, if asked for
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # in the first output: for each token of the prompt but its first
 
 
 @dataclass(frozen=True)
