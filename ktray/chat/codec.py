@@ -1,18 +1,22 @@
 """A model's way from text to tokens and back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from tokenizers import Tokenizer
+from llguidance import LLMatcher
 
+from ktray.chat.answer_stream import AnswerStream
+from ktray.chat.conversation import Chat
 from ktray.chat.errors import TextError
 from ktray.chat.from_folder import read_folder, read_folder_conventions, read_tokenizer_json
 from ktray.chat.from_gguf import GgufTokenizer
 from ktray.chat.overrides import locate_tokenizer, read_chat_template
-from ktray.chat.template import ChatTemplate, Message
+from ktray.chat.prompt import ChatPrompt
+from ktray.chat.template import ChatTemplate
 from ktray.chat.text_stream import TextStream
-from ktray.chat.thinking import THINKING_ON, open_tag, with_open_block
+from ktray.chat.thinking import Thinking, ends_open
 from ktray.chat.vocabulary import Conventions, Vocabulary
 from ktray.errors import ModelError
 from ktray.settings import Settings
@@ -25,7 +29,6 @@ _END_SPELLINGS = {
     *("[EOS]", "[EOT]"),  # Kimi
     "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek
 }
-_TAIL_TOKENS = 16  # enough for a think tag spelt byte by byte, and the line ends after it
 
 
 class Codec:
@@ -36,7 +39,9 @@ class Codec:
 
     def __init__(self, conventions: Conventions, vocabulary: Vocabulary | None, force_think: bool = False) -> None:
         self.end_tokens = conventions.end_tokens
-        self._vocabulary, self._force_think = vocabulary, force_think
+        self.vocabulary, self.sampling_defaults = vocabulary, conventions.sampling
+        self.template_source = conventions.chat_template if vocabulary else None
+        self.can_reason = False
         self._bos: int | None = None
         self._bos_text = conventions.named_tokens.get("bos_token")
         self._template: ChatTemplate | None = None
@@ -51,55 +56,69 @@ class Codec:
         if conventions.add_bos:
             self._bos = ids.get("bos_token")
         if conventions.chat_template:
-            self._template = ChatTemplate(conventions.chat_template, {**named, **(THINKING_ON if force_think else {})})
+            self._template = ChatTemplate(conventions.chat_template, named)
+            self._thinking = Thinking(self._template, force_think)
+            self.can_reason = self._thinking.possible
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_bos: bool = True) -> list[int]:
         """A whole prompt. If the model wants a BOS, one is put first unless the text begins with it."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise TextError("the text holds half of a UTF-16 surrogate pair, which is no character") from None
         # Unlike `encode`, the batch methods release the GIL.
-        (encoding,) = self._tokenizer("text prompts").encode_batch_fast([text], add_special_tokens=False)
+        (encoding,) = self._needed("text prompts").tokenizer.encode_batch_fast([text], add_special_tokens=False)
         tokens = encoding.ids
-        return tokens if self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
+        return tokens if not add_bos or self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        self._tokenizer("chat messages")
+    def piece(self, token: int) -> bytes:
+        """What a token adds to an answer."""
+        if self.vocabulary is None:
+            return b"%d " % token
+        pieces = self.vocabulary.pieces
+        return pieces[token] if token < len(pieces) else b""  # embeddings are often padded beyond the tokenizer
+
+    def spelling(self, token: int) -> bytes:
+        """Its piece, or the name of a control token."""
+        if self.vocabulary and token in self.vocabulary.control_tokens:
+            return (self.vocabulary.tokenizer.id_to_token(token) or "").encode()
+        return self.piece(token)
+
+    def prepare_chat(self, chat: Chat) -> ChatPrompt:
+        self._needed("chat messages")
         if self._template is None:
             raise TextError(
                 "this model has no chat template; start the server with --chat-template, or send a prompt to "
                 "/v1/completions"
             )
-        text = self._template.render(messages)
+        turns = [{"role": message.role, "content": message.content} for message in chat.messages]
+        grammar = None if chat.schema is None else self.json_grammar(chat.schema)
+        text = self._template.render(turns, variables=self._thinking.variables(chat))
+        text = self._thinking.settle(text, chat, grammar is not None or chat.thinking_budget is not None)
         if self._bos_text and text.lstrip().startswith(self._bos_text):
             text = text.lstrip()  # a blank line at the top of a template would hide its BOS, and bring a second
-        return self.encode(with_open_block(text) if self._force_think else text)
+        return ChatPrompt(self.encode(text), grammar, "reasoning" if ends_open(text) else "turn")
+
+    def json_grammar(self, schema: Mapping[str, Any]) -> str:
+        return LLMatcher.grammar_from_json_schema(dict(schema))
 
     def text_stream(self, stops: Sequence[str] = (), prompt: Sequence[int] = ()) -> TextStream:
         """A decoder for one text that continues `prompt`, or that starts afresh after a control token."""
-        return self._stream(stops, starts_text=not prompt or not self._piece(prompt[-1]))
-
-    def chat_stream(self, stops: Sequence[str], prompt: Sequence[int]) -> TextStream:
-        """A decoder for one answer. A think tag that ends the prompt is repeated, since clients look for the pair."""
-        opening = open_tag(b"".join(map(self._piece, prompt[-_TAIL_TOKENS:])).decode(errors="replace"))
-        return self._stream(stops, starts_text=not opening, opening=opening)
-
-    def _stream(self, stops: Sequence[str], starts_text: bool, opening: str = "") -> TextStream:
         if any(stops):
-            self._tokenizer("stop strings")
-        drop_space = starts_text and self._vocabulary is not None and self._vocabulary.leading_space
-        return TextStream(self._piece, stops, opening, drop_space)
+            self._needed("stop strings")
+        starts_text = not prompt or not self.piece(prompt[-1])
+        return TextStream(self.piece, stops, starts_text and bool(self.vocabulary and self.vocabulary.leading_space))
 
-    def _piece(self, token: int) -> bytes:
-        if self._vocabulary is None:
-            return b"%d " % token
-        pieces = self._vocabulary.pieces
-        return pieces[token] if token < len(pieces) else b""  # embeddings are often padded beyond the tokenizer
+    def chat_stream(self, prompt: ChatPrompt, stops: Sequence[str] = ()) -> AnswerStream:
+        return AnswerStream(self.piece, prompt, stops, self._needed("chat messages").leading_space)
 
-    def _tokenizer(self, purpose: str) -> Tokenizer:
-        if self._vocabulary is None:
+    def _needed(self, purpose: str) -> Vocabulary:
+        if self.vocabulary is None:
             raise TextError(
                 f"{purpose} need a tokenizer, and this model has none; start the server with --tokenizer, or send "
                 "token ids to /v1/completions"
             )
-        return self._vocabulary.tokenizer
+        return self.vocabulary
 
 
 def load_codec(path: Path, settings: Settings | None = None) -> Codec:
@@ -139,5 +158,6 @@ def _replaced(path: Path, name: str) -> tuple[Conventions, Vocabulary]:
         own.add_bos if new.add_bos is None else new.add_bos,
         new.chat_template or own.chat_template,
         own.model_size,
+        own.sampling or new.sampling,
     )
     return conventions, vocabulary

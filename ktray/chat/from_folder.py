@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from ktray.chat import byte_level, sentencepiece
 from ktray.chat.files import read_json, read_text
+from ktray.chat.sampling_defaults import configured_sampling
 from ktray.chat.tiktoken_file import read_tiktoken
 from ktray.chat.vocabulary import Conventions, Vocabulary, added_piece
 from ktray.errors import ModelError
@@ -25,6 +26,7 @@ def read_folder_conventions(folder: Path) -> Conventions:
         add_bos=config.get("add_bos_token"),
         chat_template=read_text(template) if template.exists() else configured_template(config),
         model_size=size if isinstance(size, int) else None,
+        sampling=configured_sampling(read_json(folder / "generation_config.json")),
     )
 
 
@@ -86,10 +88,11 @@ def _vocabulary(path: Path, tokenizer: Tokenizer) -> Vocabulary:
             f"{path} has {' and '.join(steps) or 'no'} decoding; ktray reads byte-level and SentencePiece tokenizers"
         )
     pieces = {index: spelt_bytes(token) for token, index in tokenizer.get_vocab(with_added_tokens=False).items()}
-    for index, token in tokenizer.get_added_tokens_decoder().items():
+    added = tokenizer.get_added_tokens_decoder()
+    for index, token in added.items():
         pieces[index] = added_piece(token.content, token.special)
     by_id = [pieces.get(index, b"") for index in range(max(pieces, default=-1) + 1)]
-    return Vocabulary(tokenizer, by_id, leading_space)
+    return Vocabulary(tokenizer, by_id, leading_space, frozenset(index for index in added if added[index].special))
 
 
 def _end_tokens(path: Path) -> frozenset[int]:

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 from ktray.chat import byte_level, sentencepiece
 from ktray.chat.byte_level import SPLITTINGS
 from ktray.chat.merges import merges_by_rank
+from ktray.chat.sampling_defaults import gguf_sampling
 from ktray.chat.vocabulary import Conventions, Vocabulary, added_piece
 from ktray.errors import ModelError
 from ktray.weights.gguf_file import read_gguf_metadata
@@ -42,6 +43,7 @@ class GgufTokenizer:
             add_bos=self._get("add_bos_token", bool, splitting.add_bos if splitting else None),
             chat_template=template if isinstance(template, str) else None,
             model_size=size if isinstance(size, int) else len(self._tokens) or None,
+            sampling=gguf_sampling(self._metadata),
         )
 
     def vocabulary(self) -> Vocabulary | None:
@@ -92,7 +94,8 @@ class GgufTokenizer:
         while pieces and kinds[len(pieces) - 1] == TokenType.UNUSED:  # padding, up to this file's embedding
             pieces.pop()
         tokenizer.add_tokens(added)
-        return Vocabulary(tokenizer, pieces, leading_space)
+        control = (index for index, kind in enumerate(kinds) if kind in (TokenType.CONTROL, TokenType.UNKNOWN))
+        return Vocabulary(tokenizer, pieces, leading_space, frozenset(control))
 
     def _get(self, key: str, kind: type, default: Any = None) -> Any:
         value = self._metadata.get(_PREFIX + key)

@@ -1,44 +1,62 @@
-"""Turns generated tokens into text, one token at a time."""
+"""Turns generated tokens into text, one token at a time, with work that does not grow with the answer."""
 
 import codecs
 from collections.abc import Callable, Sequence
 
 
-class TextStream:
-    """Releases only what can no longer change: whole characters that cannot begin a stop string.
+class Decoder:
+    """Releases whole characters. One that the answer leaves unfinished is dropped."""
 
-    The work per token does not grow with the length of the answer.
-    """
-
-    def __init__(
-        self, piece: Callable[[int], bytes], stops: Sequence[str], opening: str = "", drop_space: bool = False
-    ) -> None:
-        """`opening` goes first, and is not searched for stops. `drop_space` removes one space that begins the text."""
-        self.stopped = False  # a stop string has appeared, and the text ended just before it
-        self._piece, self._opening, self._drop_space = piece, opening, drop_space
+    def __init__(self, drop_space: bool) -> None:
+        """`drop_space` removes one space that begins the text."""
+        self._drop_space = drop_space
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+
+    def push(self, piece: bytes) -> str:
+        if self._drop_space and piece:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        return self._decode(piece)
+
+
+class StopFilter:
+    """Releases what cannot begin a stop string, and nothing from the first one on."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped: str | None = None
         self._stops = [stop for stop in stops if stop]
         self._beginnings = {stop[:length] for stop in stops for length in range(1, len(stop))}
         self._held = ""
 
-    def push(self, token: int) -> str:
-        piece = self._piece(token)
-        if self._drop_space and piece:
-            piece, self._drop_space = piece.removeprefix(b" "), False
-        opening, self._opening = self._opening, ""
-        return opening + self._release(self._decode(piece))
-
-    def finish(self) -> str:
-        """What was held for a stop string that never came. An unfinished character is dropped."""
-        return self._opening + self._held
-
-    def _release(self, text: str) -> str:
+    def push(self, text: str) -> str:
         if not self._stops:
             return text
-        text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(starts)]
+        if self.stopped:
+            return ""
+        text = self.flush() + text
+        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            start, self.stopped = min(found)
+            return text[:start]
         safe = next((index for index in range(len(text)) if text[index:] in self._beginnings), len(text))
         self._held = text[safe:]
         return text[:safe]
+
+    def flush(self) -> str:
+        """What was held for a stop string that never came."""
+        held, self._held = self._held, ""
+        return held
+
+
+class TextStream:
+    def __init__(self, piece: Callable[[int], bytes], stops: Sequence[str], drop_space: bool = False) -> None:
+        self._piece, self._decoder, self._stops = piece, Decoder(drop_space), StopFilter(stops)
+
+    @property
+    def stopped(self) -> str | None:
+        """The stop string just before which the text has ended."""
+        return self._stops.stopped
+
+    def push(self, token: int) -> str:
+        return self._stops.push(self._decoder.push(self._piece(token)))
+
+    def finish(self) -> str:
+        return self._stops.flush()

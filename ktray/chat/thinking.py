@@ -1,18 +1,65 @@
-"""The think block with which a reasoning model begins its answer."""
+"""The think block with which a reasoning model begins its answer, and how a prompt decides on it."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
-THINK_TAGS = ("<think>", "</think>")
-# The variables by which templates turn reasoning on: Qwen's and GLM's, and DeepSeek's.
-THINKING_ON = {"enable_thinking": True, "thinking": True}
+from ktray.chat.conversation import Chat
+from ktray.chat.template import ChatTemplate
 
-
-def open_tag(prompt: str) -> str:
-    """The end of a prompt that has just opened a think block, from the tag on; otherwise nothing."""
-    match = re.search(r"<think>\s*\Z", prompt)
-    return match[0] if match else ""
+THINK_TAGS = OPEN, CLOSE = ("<think>", "</think>")
+_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and GLM's variable, and DeepSeek's
 
 
-def with_open_block(prompt: str) -> str:
-    """An empty block at the end is how a template skips reasoning, so it gives way."""
-    return prompt if open_tag(prompt) else re.sub(r"<think>\s*</think>\s*\Z", "", prompt) + "<think>\n"
+class Thinking:
+    """One switch for all templates. What a template does with its own is found by trying."""
+
+    def __init__(self, template: ChatTemplate, forced: bool) -> None:
+        question = [{"role": "user", "content": "?"}]
+        usual, on, off = (template.probe(question, variables=_variables(wish)) for wish in (None, True, False))
+        self._forced, self._has_switch = forced, on != off
+        # R1's later templates only cut earlier reasoning out. So do those of Qwen's Instruct models, which have none.
+        unprompted = CLOSE in template.source and "<|im_start|>" not in template.source
+        self._native = self._has_switch or ends_open(on) or (unprompted and not ends_closed(on))
+        self._by_default = self._native and not (self._has_switch and usual == off)
+        self.possible = self._native or forced
+
+    def variables(self, chat: Chat) -> Mapping[str, Any]:
+        return {**_variables(self._wish(chat)), **chat.template_variables}
+
+    def settle(self, prompt: str, chat: Chat, steered: bool) -> str:
+        """Opens or closes the block where the template has not.
+
+        An answer is `steered` by a grammar or a budget, for which the engine must know of the block beforehand.
+        """
+        wish = self._wish(chat)
+        if wish is False:
+            if ends_open(prompt):
+                return f"{prompt}\n{CLOSE}\n\n"
+            unstoppable = self._native and not self._has_switch and not ends_closed(prompt)
+            return f"{prompt}{OPEN}\n\n{CLOSE}\n\n" if unstoppable else prompt
+        expected = (self._native if wish else self._by_default) and not ends_closed(prompt)
+        if (self._forced or (steered and expected)) and not ends_open(prompt):
+            return f"{without_empty_block(prompt)}{OPEN}\n"
+        return prompt
+
+    def _wish(self, chat: Chat) -> bool | None:
+        named = (chat.template_variables.get(name) for name in _SWITCHES)
+        return next((wish for wish in (*named, chat.thinking) if isinstance(wish, bool)), self._forced or None)
+
+
+def ends_open(prompt: str) -> bool:
+    return prompt.rstrip().endswith(OPEN)
+
+
+def ends_closed(prompt: str) -> bool:
+    return prompt.rstrip().endswith(CLOSE)
+
+
+def without_empty_block(prompt: str) -> str:
+    """An empty block at the end is how a template skips reasoning."""
+    return re.sub(rf"{OPEN}\s*{CLOSE}\s*\Z", "", prompt)
+
+
+def _variables(wish: bool | None) -> dict[str, bool]:
+    return {} if wish is None else dict.fromkeys(_SWITCHES, wish)

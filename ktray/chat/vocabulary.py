@@ -17,6 +17,7 @@ class Conventions:
     add_bos: bool | None = None
     chat_template: str | None = None
     model_size: int | None = None  # the rows of the embedding
+    sampling: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Vocabulary:
     tokenizer: Tokenizer
     pieces: Sequence[bytes]  # by id, the UTF-8 that a token adds to an answer
     leading_space: bool = False  # encoding puts a space before a text, which is no part of it
+    control_tokens: frozenset[int] = frozenset()
 
 
 def added_piece(token: str, control: bool) -> bytes:
