@@ -46,7 +46,7 @@ def ask(url: str, prompt: str, salt: str = "") -> Run:
     before, started = _cache_at_rest(url), time.perf_counter()
     with _DIRECT.open(f"{url}/v1/completions", json.dumps(body).encode()) as response:
         events = (json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {"))
-        first = next(events)
+        first = next(event for event in events if event["choices"][0]["token_ids"])
         seconds = time.perf_counter() - started
         *chunks, last = first, *events
     after = _cache_at_rest(url)

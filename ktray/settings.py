@@ -12,8 +12,17 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from ktray.errors import KtrayError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:.+)?", re.IGNORECASE)
-TOKEN_COUNTS = ("context_length", "kv_tokens", "chunk_size", "max_tokens")  # which may be written as 32k
+TOKEN_COUNTS = (
+    "context_length",
+    "kv_tokens",
+    "chunk_size",
+    "max_tokens",
+    "reasoning_budget",
+)  # which may be written as 32k
 _DEFAULT_DISK_BYTES = 64 << 30
+_SAMPLING = "For requests that give none. Default: the model's own, else {}."
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class CacheSize(NamedTuple):
@@ -106,13 +115,33 @@ class Settings(BaseModel):
         0.5, gt=0, le=3600, description="The seconds for which others' prompts may hold up a running stream."
     )
     max_batch_size: int = Field(16, ge=1, le=1024, description="The most requests that run at once; others queue.")
+    max_queue: int = Field(256, ge=0, description="The most requests that wait beyond those. Others get a 429.")
     max_tokens: int | None = Field(
         None, ge=1, description="The default and the ceiling of a request's max_tokens. Default: the room left."
     )
-    temperature: float | None = Field(None, ge=0, le=1e6, description="For requests that give none. Default: 1.")
-    top_p: float | None = Field(None, ge=0, le=1, description="For requests that give none. Default: 1.")
-    top_k: int | None = Field(None, ge=0, description="For requests that give none. Default: off.")
+    temperature: float | None = Field(None, ge=0, le=1e6, description=_SAMPLING.format(1))
+    top_p: float | None = Field(None, ge=0, le=1, description=_SAMPLING.format(1))
+    top_k: int | None = Field(None, ge=0, description=_SAMPLING.format("off"))
+    min_p: float | None = Field(None, ge=0, le=1, description=_SAMPLING.format(0))
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100, description=_SAMPLING.format(1))
+    presence_penalty: float | None = Field(None, ge=-2, le=2, description="For requests that give none. Default: 0.")
+    frequency_penalty: float | None = Field(None, ge=-2, le=2, description="For requests that give none. Default: 0.")
+    reasoning_effort: Effort | None = Field(
+        None,
+        description="For requests that say nothing of reasoning: none, minimal, low, medium or high. Default: as the "
+        "template has it.",
+    )
+    reasoning_budget: int | None = Field(
+        None, ge=0, description="The default and the ceiling of a request's tokens of reasoning. Default: no limit."
+    )
     force_think: bool = Field(False, description="Open a think block in chat prompts, unless the template has done so.")
+    api_key_file: str | None = Field(
+        None, min_length=1, description="A file with the key that clients must send. Default: KTRAY_API_KEY, or none."
+    )
+    cors_origins: str | None = Field(
+        None,
+        description="The origins whose pages may call the API, such as 'https://a.example,https://b.example', or *.",
+    )
     micro_batches: int | None = Field(
         None,
         ge=1,
@@ -146,7 +175,7 @@ class Settings(BaseModel):
         match = re.fullmatch(r"\s*(\d{1,9})\s*[kK]\s*", str(value))
         return int(match[1]) * 1024 if match else value
 
-    @field_validator("layer_split", "gpu_expert_layers", "rope_scaling", "device", mode="before")
+    @field_validator("layer_split", "gpu_expert_layers", "rope_scaling", "device", "cors_origins", mode="before")
     @classmethod
     def _as_text(cls, value: Any, info: ValidationInfo) -> Any:
         """YAML invites lists and mappings where the command line has text."""
@@ -183,6 +212,17 @@ class Settings(BaseModel):
         _optional_size(text)
         return text
 
+    @field_validator("cors_origins")
+    @classmethod
+    def _check_origins(cls, text: str | None) -> str | None:
+        if not all(re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+", origin) for origin in _origins(text)):
+            raise ValueError("an origin is a scheme, a host and perhaps a port, such as http://localhost:3000")
+        return text
+
+    @property
+    def allowed_origins(self) -> list[str]:
+        return _origins(self.cors_origins)
+
     @property
     def cache_ram_bytes(self) -> int | None:
         return _optional_size(self.cache_ram) if self.prefix_cache else 0
@@ -213,6 +253,8 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     given = {str(key).lstrip("-").replace("-", "_"): value for key, value in values.items()}
     if len(given) < len(values):
         raise KtrayError("an option is given twice, in two spellings")
+    if "api_key" in given:
+        raise KtrayError("api_key cannot be among the args, which Serve logs; use api_key_file, or KTRAY_API_KEY")
     try:
         return Settings.model_validate(
             {k: v for k, v in given.items() if v is not None or k not in Settings.model_fields}
@@ -233,6 +275,10 @@ def parse_size(text: Any) -> int:
     if not match:
         raise ValueError("it must be a size with a unit, such as 24 GiB")
     return int(float(match[1]) * 1024 ** (2 + "MGT".index(match[2])))
+
+
+def _origins(text: str | None) -> list[str]:
+    return [origin.strip().rstrip("/") for origin in text.split(",")] if text else []
 
 
 def _optional_size(text: str | None) -> int | None:

@@ -1,33 +1,27 @@
 """Reads and validates a JSON request body, whatever its Content-Type."""
 
 import json
-from typing import Annotated, Any, TypeVar
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
-from ktray.api.errors import ApiError
+from ktray.api.errors import ApiError, quoted, warn_once
 from ktray.errors import format_bytes
 
-MAX_BODY_BYTES = 8 << 20  # about two million tokens of English
+MAX_BODY_BYTES = 32 << 20  # agents resend every screenshot of their history
+MAX_DEPTH = 100
+MAX_VALUES = 2_000_000  # parsing holds the GIL, and so every stream, for about 0.1 s a million
 
-
-def check_unicode(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which is no character."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"a lone surrogate at character {error.start} is not valid Unicode") from None
-    return text
-
-
-Text = Annotated[str, AfterValidator(check_unicode)]
+_Path = tuple[str | int, ...]
 
 
 class Fields(BaseModel):
     """A JSON object in which types are exact, null means the default, and unknown fields are ignored."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+    model_config = ConfigDict(strict=True, frozen=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -40,32 +34,81 @@ class Fields(BaseModel):
 F = TypeVar("F", bound=Fields)
 
 
+def too_large(message: str) -> ApiError:
+    return ApiError(message, code="request_too_large", status=413)
+
+
 async def read_body(request: Request) -> bytes:
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > MAX_BODY_BYTES:
-                message = f"the request body is larger than {format_bytes(MAX_BODY_BYTES)}"
-                raise ApiError(message, code="request_too_large", status=413)
+                raise too_large(f"the request body is larger than {format_bytes(MAX_BODY_BYTES)}")
     except ClientDisconnect:
         raise ApiError("the connection closed before the request body ended") from None
     return bytes(body)
 
 
-def parse_body(body: bytes, schema: type[F]) -> F:
+def parse_body(body: bytes, schema: type[F], route: str) -> F:
+    value = _load(body)
+    try:
+        fields = schema.model_validate(value)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise _error_at(first["loc"], first["msg"].removeprefix("Value error, ")) from None
+    for name in _unknown(value, schema):
+        warn_once(f"{route} ignores the field {quoted(name)}")
+    return fields
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    try:
+        value = _load(text.encode())
+    except ApiError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _load(body: bytes) -> Any:
+    if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+        raise too_large(f"the request body has more than {MAX_VALUES:,} commas and opening brackets")
     try:
         value = json.loads(body)
+        _check(value, ())
     except RecursionError:
-        raise ApiError("the request body is nested too deeply") from None
+        raise ApiError(f"the request body is nested too deeply; the limit is {MAX_DEPTH} levels") from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"the request body is not valid JSON: {error}") from None
     except ValueError:
         raise ApiError("the request body holds an integer with too many digits") from None
-    try:
-        return schema.model_validate(value)
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
-        cause = first["msg"].removeprefix("Value error, ")
-        raise ApiError(f"{param or 'the request body'}: {cause}", param or None) from None
+    return value
+
+
+def _check(value: Any, path: _Path) -> None:
+    """Python reads more than JSON allows: NaN, and half of a surrogate pair, which is no character."""
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise _error_at(path, f"a lone surrogate at character {error.start} is not valid Unicode") from None
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise _error_at(path, "must be a finite number")
+    elif isinstance(value, dict | list):
+        if len(path) >= MAX_DEPTH:
+            raise RecursionError
+        if isinstance(value, dict):
+            _check("".join(value), path)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if not isinstance(item, int):
+                _check(item, (*path, key))
+
+
+def _unknown(value: dict[str, Any], schema: type[Fields]) -> Iterator[str]:
+    known = {*schema.model_fields, "model"}
+    return (name for name, item in value.items() if item is not None and name not in known)
+
+
+def _error_at(path: Iterable[str | int], cause: str) -> ApiError:
+    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:60]}" for key in path).lstrip(".")
+    return ApiError(f"{param or 'the request body'}: {cause}", param or None)

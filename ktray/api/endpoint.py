@@ -1,66 +1,61 @@
 """Carries one generation over HTTP, for any protocol, until it ends or the client leaves."""
 
 import asyncio
-import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
-from dataclasses import replace
+import json
 from typing import Any, Protocol
 
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ktray.api.body import read_body
-from ktray.api.errors import ApiError
-from ktray.api.service import Delta, Query, Service
+from ktray.api.answers import Answers, Delta, Usage, joined
+from ktray.api.errors import ApiError, logger
 
-logger = logging.getLogger(__name__)
+HEARTBEAT_SECONDS = 5.0  # clients and proxies give up on a silent stream, and a prompt may take minutes
+
+# ASCII only: clients that split lines on U+2028 or U+0085 would otherwise cut an event in two.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def json_response(body: Any, status: int = 200, headers: Any = None) -> Response:
+    return Response(to_json(body), status, headers, "application/json")
+
+
+def named_event(name: str, /, **fields: Any) -> str:
+    return f"event: {name}\ndata: {to_json({'type': name, **fields})}\n\n"
 
 
 class Reply(Protocol):
-    """How a protocol words the answer to one request."""
+    """How a protocol words the answer to one request. A stream's pieces may be empty, but for its heartbeat."""
 
     streamed: bool
-    stream_media_type: str
+    media_type: str  # of the stream
 
-    def whole(self, answer: Delta) -> dict[str, Any]:
-        """The unstreamed answer, from all deltas joined into one."""
+    def whole(self, choices: list[Delta], usage: Usage) -> dict[str, Any]: ...
 
-    def chunk(self, delta: Delta) -> bytes:
-        """Everything to stream for this delta, which may be nothing."""
+    def start(self, usage: Usage) -> str: ...
 
-    def failure(self, error: ApiError) -> bytes:
-        """The end of a stream that has failed."""
+    def chunk(self, delta: Delta) -> str: ...
 
+    def heartbeat(self) -> str:
+        """An event that adds nothing. Some clients do not count a comment as a sign of life."""
 
-# From a request body and the served model's name. Raises `ApiError`.
-Translate = Callable[[bytes, str], tuple[Query, Reply]]
+    def end(self, last: Delta, usage: Usage) -> str:
+        """After the chunk of the `last` delta."""
 
-
-def generation_endpoint(service: Service, translate: Translate) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
-        body = await read_body(request)
-        limits = await service.limits()
-
-        def prepare() -> Response:
-            query, reply = translate(body, service.model_name)
-            return _Generation(service.prepare(query, limits), reply)
-
-        return await asyncio.to_thread(prepare)
-
-    return endpoint
+    def failure(self, error: ApiError) -> str:
+        """In place of the end."""
 
 
-class _Generation(Response):
+class Generation(Response):
     """Watches for a disconnect all along; Starlette may notice one only when it next has to send."""
 
-    def __init__(self, deltas: AsyncGenerator[Delta, None], reply: Reply) -> None:
+    def __init__(self, answers: Answers, reply: Reply) -> None:
         super().__init__()
-        self._deltas, self._reply = deltas, reply
+        self._answers, self._reply = answers, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tasks = [asyncio.create_task(job) for job in (self._answer(scope, receive, send), _disconnect(receive))]
+        answer = self._stream(send) if self._reply.streamed else self._send_whole(scope, receive, send)
+        tasks = [asyncio.create_task(job) for job in (answer, _disconnect(receive))]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -71,35 +66,54 @@ class _Generation(Response):
             if not task.cancelled():
                 task.result()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._deltas):
-            if self._reply.streamed:
-                await self._stream(send)
-            else:
-                await JSONResponse(self._reply.whole(await self._join()))(scope, receive, send)
-
-    async def _join(self) -> Delta:
-        deltas = [delta async for delta in self._deltas]
-        tokens = [token for delta in deltas for token in delta.tokens]
-        return replace(deltas[-1], text="".join(delta.text for delta in deltas), tokens=tokens)
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answers, deltas = self._answers, []
+        async with answers.running():
+            while answers.unfinished:
+                deltas.append(await answers.next())
+        response = await asyncio.to_thread(lambda: json_response(self._reply.whole(joined(deltas), answers.usage)))
+        await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        # The headers wait for the first output, so that a request that never starts gets an error status.
-        delta = await anext(self._deltas)
-        headers = [(b"content-type", self._reply.stream_media_type.encode()), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        while delta.finish_reason is None:
-            if chunk := self._reply.chunk(delta):
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        answers, reply, clock = self._answers, self._reply, asyncio.get_running_loop().time
+        async with answers.running():
+            # The headers wait a while for the first output, so that a request that never starts gets an error status.
+            delta = await self._next(deadline := clock() + HEARTBEAT_SECONDS)
+            headers = {"content-type": reply.media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+            raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+            text = reply.start(answers.usage)
             try:
-                delta = await anext(self._deltas)
+                while True:
+                    text += await self._worded(delta)
+                    if delta and not answers.unfinished:
+                        text += reply.end(delta, answers.usage)
+                        break
+                    if text or clock() >= deadline:
+                        body = (text or reply.heartbeat()).encode()
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                        text, deadline = "", clock() + HEARTBEAT_SECONDS
+                    delta = await self._next(deadline)
             except Exception as error:
                 failure = ApiError.of(error)
                 if failure.status == 500:
                     logger.exception("a stream failed")
-                await send({"type": "http.response.body", "body": self._reply.failure(failure)})
-                return
-        await send({"type": "http.response.body", "body": self._reply.chunk(delta)})
+                text += reply.failure(failure)
+        await send({"type": "http.response.body", "body": text.encode()})
+
+    async def _next(self, deadline: float) -> Delta | None:
+        try:
+            async with asyncio.timeout_at(deadline) as timeout:
+                return await self._answers.next()
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            return None
+
+    async def _worded(self, delta: Delta | None) -> str:
+        if delta and delta.prompt_logprobs:  # a long prompt's would hold up other streams
+            return await asyncio.to_thread(self._reply.chunk, delta)
+        return self._reply.chunk(delta) if delta else ""
 
 
 async def _disconnect(receive: Receive) -> None:

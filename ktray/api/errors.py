@@ -1,8 +1,12 @@
-"""Failures as an HTTP client sees them."""
+"""Failures as an HTTP client sees them. Each protocol words them in its own way."""
 
-from typing import Any
+import logging
 
-from ktray.errors import UnavailableError
+from ktray.errors import RequestError, UnavailableError
+
+logger = logging.getLogger("ktray.api")
+_warned: set[str] = set()
+_MOST_WARNINGS = 500
 
 
 class ApiError(Exception):
@@ -10,15 +14,40 @@ class ApiError(Exception):
         super().__init__(message)
         self.param, self.code, self.status = param, code, status
 
-    @classmethod
-    def of(cls, error: Exception) -> "ApiError":
+    @staticmethod
+    def of(error: Exception) -> "ApiError":
         match error:
             case ApiError():
                 return error
+            case RequestError():
+                return ApiError(str(error))
             case UnavailableError():
-                return cls(str(error), code="engine_unavailable", status=503)
-        return cls(f"internal error ({type(error).__name__}); see the server's log", status=500)
+                return ApiError(str(error), code="engine_unavailable", status=503)
+        return ApiError(f"internal error ({type(error).__name__}); see the server's log", status=500)
 
-    def as_json(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+class ContextError(ApiError):
+    """Agents compact their history when they recognise this, which many do by OpenAI's wording."""
+
+    def __init__(self, tokens: int, context: int, param: str) -> None:
+        message = (
+            f"This model's maximum context length is {context} tokens, the answer included. However, the prompt has "
+            f"{tokens} tokens. Please reduce the length of the {param}."
+        )
+        super().__init__(message, param, "context_length_exceeded")
+        self.tokens, self.context = tokens, context
+
+
+def unsupported(field: str, way_out: str = "leave it out") -> ApiError:
+    return ApiError(f"{field} is not supported; {way_out}", field, "unsupported_parameter")
+
+
+def quoted(name: str) -> str:
+    """A client's word, fit for a log."""
+    return ascii(name[:60])
+
+
+def warn_once(text: str) -> None:
+    if text not in _warned and len(_warned) < _MOST_WARNINGS:
+        _warned.add(text)
+        logger.warning(text)

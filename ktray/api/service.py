@@ -1,153 +1,171 @@
-"""The one request and the one event stream that every protocol translates to and from."""
+"""Turns a `Query` into the engine's requests."""
 
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
-from ktray.api.errors import ApiError
+from ktray.api.answers import Answers, Choice, Reader
+from ktray.api.body import too_large
+from ktray.api.errors import ApiError, ContextError
+from ktray.api.query import Defaults, Prompt, Query, Tuning
+from ktray.api.traffic import Traffic
 from ktray.chat.codec import Codec
+from ktray.chat.conversation import Chat, Content, Part
 from ktray.chat.errors import TextError
-from ktray.chat.template import Message
-from ktray.chat.text_stream import TextStream
-from ktray.errors import UnavailableError
-from ktray.messages.generation import EngineClient, EngineLimits, FinishReason, Request, Sampling
-from ktray.settings import Settings
+from ktray.messages.generation import EngineClient, EngineLimits, Request, Sampling, Steering
 
+MAX_CHOICES = 256  # of all prompts together
+MAX_CHARACTERS = 8 << 20  # about two million tokens, whose encoding takes seconds and a gigabyte
+MAX_PROMPT_LOGPROBS = 2_000_000
 # Samplers work in float32, where a smaller temperature or top_p may round to zero.
 _GREEDY_BELOW = 1e-6
+_SEED_STEP = 0xD1342543DE82EF95  # between choices; large, so that neighbouring seeds share none
 
 
 @dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Message]
-
-
-@dataclass(frozen=True)
-class Query:
-    """None leaves the choice to the server's `Defaults`."""
-
-    prompt: Chat | str | Sequence[int]
-    seed: int
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    max_tokens: int | None = None
-    stops: Sequence[str] = ()
-    ignore_eos: bool = False
-    cache_salt: str = ""
-    usual_max_tokens: int | None = None  # the protocol's default, if the server has none; None: all the room left
-
-
-@dataclass(frozen=True)
-class Defaults:
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    max_tokens: int | None = None  # also the ceiling
-
-    @classmethod
-    def of(cls, settings: Settings) -> "Defaults":
-        return cls(**settings.model_dump(include={field.name for field in fields(cls)}, exclude_none=True))
-
-    def sampling(self, query: Query) -> Sampling:
-        return Sampling(
-            self.temperature if query.temperature is None else query.temperature,
-            self.top_k if query.top_k is None else query.top_k,
-            self.top_p if query.top_p is None else query.top_p,
-            query.seed,
-        )
-
-    def token_limit(self, query: Query, room: int) -> int:
-        wanted = query.max_tokens or self.max_tokens or query.usual_max_tokens or room
-        return min(wanted, self.max_tokens or room, room)
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What one engine output adds to the answer. Only the last has a finish reason."""
-
-    text: str
+class _Encoded:
     tokens: Sequence[int]
-    finish_reason: FinishReason | None
-    prompt_tokens: int
-    completion_tokens: int  # so far
-    cached_tokens: int  # of the prompt
+    reader: Callable[[Sequence[str]], Reader]  # for stop strings
+    steering: Steering
 
 
+@dataclass(frozen=True)
 class Service:
-    def __init__(self, engine: EngineClient, codec: Codec, model_name: str, defaults: Defaults) -> None:
-        self.model_name = model_name
-        self._engine, self._codec, self._defaults = engine, codec, defaults
+    """Made for each request, since a restarted engine plans afresh. Its methods can take seconds: use a thread."""
 
-    async def limits(self) -> EngineLimits:
-        """Not kept here, since a restarted engine plans afresh."""
-        return await self._engine.limits()
+    engine: EngineClient
+    codec: Codec
+    model_name: str
+    defaults: Defaults
+    traffic: Traffic
+    limits: EngineLimits
 
-    def prepare(self, query: Query, limits: EngineLimits) -> AsyncGenerator[Delta, None]:
-        """Tokenises and checks, which can take seconds: call it in a thread. Iterating starts the engine."""
-        prompt = self._prompt(query.prompt, limits)
-        stream = self._codec.chat_stream if isinstance(query.prompt, Chat) else self._codec.text_stream
-        try:
-            text = stream(query.stops, prompt)
-        except TextError as error:
-            raise ApiError(str(error), "stop") from None
-        request = Request(
-            prompt,
-            self._defaults.token_limit(query, room=limits.context_length - len(prompt)),
-            _simplest(self._defaults.sampling(query), limits.vocab_size),
-            frozenset() if query.ignore_eos else self._codec.end_tokens,
-            query.cache_salt,
-        )
-        return self._deltas(request, text)
+    def tokens(self, prompt: Chat | str, add_bos: bool = True) -> Sequence[int]:
+        _check_text([prompt])
+        if isinstance(prompt, Chat):
+            return self._encode_chat(prompt).tokens
+        with blaming("prompt"):
+            return self.codec.encode(prompt, add_bos=add_bos)
 
-    def _prompt(self, prompt: Chat | str | Sequence[int], limits: EngineLimits) -> tuple[int, ...]:
-        param = "messages" if isinstance(prompt, Chat) else "prompt"
-        try:
-            if isinstance(prompt, Chat):
-                prompt = self._codec.encode_chat(prompt.messages)
-            elif isinstance(prompt, str):
-                prompt = self._codec.encode(prompt)
-        except TextError as error:
-            raise ApiError(str(error), param) from None
-        if not prompt:
-            raise ApiError("the prompt has no tokens", param)
-        if len(prompt) >= limits.context_length:
-            raise ApiError(
-                f"the prompt has {len(prompt)} tokens, but this model's maximum context length is "
-                f"{limits.context_length} tokens, the answer included; shorten the prompt",
-                param,
-                "context_length_exceeded",
+    def spell(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self.codec.spelling, tokens)).decode(errors="replace")
+
+    def prepare(self, query: Query) -> Answers:
+        if (count := len(query.prompts) * query.choices) > MAX_CHOICES:
+            raise ApiError(f"the prompts times n make {count} answers, and the limit is {MAX_CHOICES}", "n")
+        _check_text(query.prompts)
+        self.check_tokens([*query.logit_bias], "logit_bias")
+        answers = Answers(self.engine, self.traffic, [*self._choices(query)])
+        entries = answers.usage.prompt * query.choices * (1 + (query.prompt_logprobs or 0))
+        if query.prompt_logprobs is not None and entries > MAX_PROMPT_LOGPROBS:
+            message = f"the prompts would get {entries:,} log-probabilities, and the limit is {MAX_PROMPT_LOGPROBS:,}"
+            raise ApiError(message, "logprobs")
+        return answers
+
+    def check_tokens(self, tokens: Sequence[int], param: str) -> None:
+        size = self.limits.vocab_size
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < size:
+                raise ApiError(f"token id {token} is outside the vocabulary, 0 to {size - 1}", param)
+
+    def _choices(self, query: Query) -> Iterator[list[Choice]]:
+        tuning = replace(self.defaults.tuning, **query.tuning)
+        for number, prompt in enumerate(query.prompts):
+            encoded = self._encode_chat(prompt) if isinstance(prompt, Chat) else self._encode_text(prompt, query)
+            room = self._room(encoded.tokens, "messages" if isinstance(prompt, Chat) else "prompt")
+            limit, steering = self.defaults.token_limit(query, room), _steered(encoded.steering, tuning, query)
+            request = Request(
+                tuple(encoded.tokens),
+                max(1, limit),
+                stop_tokens=frozenset() if query.ignore_eos and not steering.grammar else self.codec.end_tokens,
+                cache_salt=query.cache_salt,
+                steering=steering,
+                logprobs=query.logprobs,
+                prompt_logprobs=query.prompt_logprobs,
             )
-        for token in (min(prompt), max(prompt)):
-            if not 0 <= token < limits.vocab_size:
-                raise ApiError(f"token id {token} is outside the vocabulary, 0 to {limits.vocab_size - 1}", param)
-        return tuple(prompt)
+            seeds = ((query.seed + _SEED_STEP * choice) % 2**64 for choice in range(query.choices))
+            requests = (replace(request, sampling=_sampling(tuning, seed, self.limits.vocab_size)) for seed in seeds)
+            with blaming("stop"):
+                numbered = enumerate(requests, number * query.choices)
+                choices = [Choice(index, each, encoded.reader(query.stops), limit) for index, each in numbered]
+            yield choices
 
-    async def _deltas(self, request: Request, text: TextStream) -> AsyncGenerator[Delta, None]:
-        count = 0
-        async with aclosing(self._engine.generate(request)) as outputs:
-            async for output in outputs:
-                tokens, reason, parts = output.tokens, output.finish_reason, []
-                for token in tokens[:-1] if reason == "stop" else tokens:
-                    parts.append(text.push(token))
-                    if text.stopped:
-                        tokens, reason = tokens[: len(parts)], "stop"
-                        break
-                if reason:
-                    parts.append(text.finish())
-                count += len(tokens)
-                delta = Delta("".join(parts), tokens, reason, len(request.prompt), count, output.cached_tokens)
-                if reason:
-                    break
-                yield delta
-            else:
-                raise UnavailableError("the engine ended the answer before it was finished")
-        # The engine is released first, so that it does not generate on while a slow client reads.
-        yield delta
+    def _encode_chat(self, chat: Chat) -> _Encoded:
+        chat = self.defaults.with_thinking(chat)
+        with blaming("messages"):
+            prepared = self.codec.prepare_chat(chat)
+        steering = Steering(grammar=prepared.grammar)
+        if prepared.in_reasoning and (prepared.grammar or chat.thinking_budget is not None):
+            steering = replace(steering, in_reasoning=True, reasoning_budget=chat.thinking_budget)
+        return _Encoded(prepared.tokens, partial(self.codec.chat_stream, prepared), steering)
+
+    def _encode_text(self, prompt: str | Sequence[int], query: Query) -> _Encoded:
+        with blaming("prompt"):
+            tokens = self.codec.encode(prompt) if isinstance(prompt, str) else prompt
+            grammar = None if query.schema is None else self.codec.json_grammar(query.schema)
+        return _Encoded(tokens, partial(_PlainReader, self.codec, tokens), Steering(grammar=grammar))
+
+    def _room(self, tokens: Sequence[int], param: str) -> int:
+        if not tokens:
+            raise ApiError("the prompt has no tokens", param)
+        if len(tokens) >= self.limits.context_length:
+            raise ContextError(len(tokens), self.limits.context_length, param)
+        self.check_tokens(tokens, param)
+        return self.limits.context_length - len(tokens)
 
 
-def _simplest(sampling: Sampling, vocab_size: int) -> Sampling:
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """For what the model cannot do with a field."""
+    try:
+        yield
+    except TextError as error:
+        named = {"tools": "tools", "schema": "response_format"}.get(error.field or "", param)
+        raise ApiError(str(error), named) from None
+
+
+class _PlainReader:
+    def __init__(self, codec: Codec, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self._text = codec.text_stream(stops, prompt)
+
+    @property
+    def stopped(self) -> str | None:
+        return self._text.stopped
+
+    def push(self, token: int) -> list[Part]:
+        return [Content(text)] if (text := self._text.push(token)) else []
+
+    def finish(self) -> list[Part]:
+        return [Content(text)] if (text := self._text.finish()) else []
+
+
+def _check_text(prompts: Sequence[Prompt]) -> None:
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    for message in (message for prompt in prompts if isinstance(prompt, Chat) for message in prompt.messages):
+        texts += [message.content, message.reasoning, message.name]
+        texts += [text for call in message.tool_calls for text in (call.name, call.arguments)]
+    if (size := sum(map(len, texts))) > MAX_CHARACTERS:
+        raise too_large(f"the prompt has {size:,} characters, and the limit is {MAX_CHARACTERS:,}")
+
+
+def _is_greedy(tuning: Tuning) -> bool:
+    return min(tuning.temperature, tuning.top_p) < _GREEDY_BELOW
+
+
+def _sampling(tuning: Tuning, seed: int, vocab_size: int) -> Sampling:
     """The same distribution, in numbers that every sampler can hold."""
-    if min(sampling.temperature, sampling.top_p) < _GREEDY_BELOW:
-        return Sampling(seed=sampling.seed)
-    return sampling if sampling.top_k < vocab_size else replace(sampling, top_k=0)
+    if _is_greedy(tuning):
+        return Sampling(seed=seed)
+    return Sampling(tuning.temperature, tuning.top_k if 0 < tuning.top_k < vocab_size else 0, tuning.top_p, seed)
+
+
+def _steered(steering: Steering, tuning: Tuning, query: Query) -> Steering:
+    return replace(
+        steering,
+        logit_bias=tuple(query.logit_bias.items()),
+        repetition_penalty=tuning.repetition_penalty,
+        presence_penalty=tuning.presence_penalty,
+        frequency_penalty=tuning.frequency_penalty,
+        min_p=0.0 if _is_greedy(tuning) else tuning.min_p,
+    )

@@ -13,6 +13,8 @@ from rich.console import Console
 from rich.progress import Progress as Bars
 from rich.progress import TaskID
 
+from ktray.api.access import ApiKey
+from ktray.cli.listener import Listener
 from ktray.cluster.application import bind_application
 from ktray.cluster.reporter import EventQueue, Reporter
 from ktray.errors import KtrayError
@@ -22,35 +24,39 @@ from ktray.settings import Settings
 _APPLICATION = "ktray"
 
 
-def deploy_and_follow(settings: Settings, host: str, port: int, shared_cluster: bool, verbose: bool) -> None:
+def deploy_and_follow(
+    settings: Settings, key: ApiKey | None, listener: Listener, shared_cluster: bool, verbose: bool
+) -> None:
     """Ends only by an exception. On a shared cluster it takes the application with it."""
     logging.getLogger("ray.serve").disabled = not verbose
     queue: Any = EventQueue.remote()  # type: ignore[attr-defined]
+    options = listener.http_options()
     try:
-        serve.start(http_options={"host": host, "port": port})
+        serve.start(http_options=options)
     except (RayError, RuntimeError) as error:
-        raise KtrayError(f"Ray Serve did not start on {host}:{port}: {_last_line(error)}") from None
+        raise KtrayError(f"Ray Serve did not start on {listener.url}: {_last_line(error)}") from None
     client = _get_global_client()
     assert client
-    if (listening := (client.http_config.host, client.http_config.port)) != (host, port):
+    config = client.http_config
+    if any(getattr(config, name) != value for name, value in options.items()):
+        tls = f"with the certificate {config.ssl_certfile}" if config.ssl_certfile else "without TLS"
         raise KtrayError(
-            f"Serve already listens on {listening[0]}:{listening[1]} in this cluster; "
-            "give that --host and --port, or run `serve shutdown`"
+            f"Serve already listens on {config.host}:{config.port} in this cluster, {tls}; "
+            "give the same options, or run `serve shutdown`"
         )
     if _APPLICATION in serve.status().applications:
         raise KtrayError(f"the cluster already has a Serve application named {_APPLICATION}")
     try:
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        threading.Thread(target=_deploy, args=(settings, url, Reporter(queue)), daemon=True).start()
+        threading.Thread(target=_deploy, args=(settings, key, listener.url, Reporter(queue)), daemon=True).start()
         _follow(_events(queue), settings.served_name)
     finally:
         if shared_cluster:
             serve.delete(_APPLICATION)
 
 
-def _deploy(settings: Settings, url: str, report: Reporter) -> None:
+def _deploy(settings: Settings, key: ApiKey | None, url: str, report: Reporter) -> None:
     try:
-        serve.run(bind_application(settings, report), name=_APPLICATION)
+        serve.run(bind_application(settings, report, key), name=_APPLICATION)
         report(Ready(url))
     except Exception as error:  # a deployment that could say more has done so already
         report(StartFailure(f"the server did not start: {_last_line(error)}"))

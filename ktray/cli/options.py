@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
@@ -26,7 +26,8 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
-    kind: Any = str if get_origin(field.annotation) is Literal or name in TOKEN_COUNTS else field.annotation
+    is_choice = Literal in map(get_origin, (field.annotation, *get_args(field.annotation)))
+    kind: Any = str if is_choice or name in TOKEN_COUNTS else field.annotation
     declare: Any = typer.Argument if field.is_required() else typer.Option
     return inspect.Parameter(
         name,

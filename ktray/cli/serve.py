@@ -1,8 +1,6 @@
 """`ktray serve`."""
 
-import ipaddress
 import os
-import socket
 import sys
 import traceback
 from pathlib import Path
@@ -10,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from ktray.cli.listener import Listener
 from ktray.cli.watchdog import clean_up, fork_under_watchdog, interrupt_on_signals
-from ktray.cluster.environment import LOOPBACK, NO_REPORTS, embedded_environment
+from ktray.cluster.environment import LOOPBACK, NO_REPORTS, embedded_environment, is_loopback
 from ktray.errors import KtrayError
 from ktray.settings import Settings
 
@@ -22,23 +21,32 @@ def serve(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
     address: Annotated[str | None, typer.Option(help="Join this Ray cluster instead of starting one.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the logs of Ray and of every actor.")] = False,
+    api_key: Annotated[
+        str | None, typer.Option(help="The key that clients must send. Other users can see it in `ps`.")
+    ] = None,
+    ssl_certfile: Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM certificate.")] = None,
+    ssl_keyfile: Annotated[Path | None, typer.Option(help="Its private key.")] = None,
 ) -> None:
-    """Serve a model with the OpenAI API, until Ctrl-C."""
+    """Serve a model over HTTP, until Ctrl-C."""
+    listener = Listener(host, port, ssl_certfile, ssl_keyfile)
+    listener.check_tls()
     scratch = fork_under_watchdog()
     status = 1
     try:
+        from ktray.api.access import ApiKey
         from ktray.chat.overrides import with_portable_overrides
         from ktray.kvcache.disk.folder import cache_folder
 
+        key = ApiKey.find(api_key, settings.api_key_file)
         settings = with_portable_overrides(settings)
         if settings.cache_dir:  # Ray's processes have another working folder and another home
             settings = settings.model_copy(update={"cache_dir": str(cache_folder(settings.cache_dir))})
-        settings = _join(settings, address, verbose) if address else _embed(settings, host, port, scratch, verbose)
+        settings = _join(settings, address, verbose) if address else _embed(settings, listener, scratch, verbose)
         interrupt_on_signals()  # Ray has put in a handler of its own
 
         from ktray.cli.deploy import deploy_and_follow
 
-        deploy_and_follow(settings, host, port, shared_cluster=address is not None, verbose=verbose)
+        deploy_and_follow(settings, key, listener, shared_cluster=address is not None, verbose=verbose)
     except KeyboardInterrupt:
         status = 0
     except KtrayError as error:
@@ -51,7 +59,7 @@ def serve(
         os._exit(status)  # Ray's exit handlers would wait for processes that are gone
 
 
-def _embed(settings: Settings, host: str, port: int, scratch: Path, verbose: bool) -> Settings:
+def _embed(settings: Settings, listener: Listener, scratch: Path, verbose: bool) -> Settings:
     """Whatever can be refused is refused before Ray starts, and what does not fit, before it is downloaded."""
     from ktray.chat.codec import load_codec
     from ktray.models.model import Model
@@ -59,7 +67,7 @@ def _embed(settings: Settings, host: str, port: int, scratch: Path, verbose: boo
     from ktray.planner.planner import make_plan
     from ktray.weights.locate import locate_headers, locate_model, unambiguous
 
-    _check_port(host, port)
+    listener.check_port()
     hardware = probe_hardware()
     with locate_headers(settings.model) as headers:
         plan = make_plan(settings, Model(headers, settings.rope_scaling), hardware)
@@ -75,7 +83,7 @@ def _embed(settings: Settings, host: str, port: int, scratch: Path, verbose: boo
 
 
 def _join(settings: Settings, address: str, verbose: bool) -> Settings:
-    os.environ.update(NO_REPORTS | (LOOPBACK if _is_loopback(address.rpartition(":")[0]) else {}))
+    os.environ.update(NO_REPORTS | (LOOPBACK if is_loopback(address.rpartition(":")[0]) else {}))
 
     from ktray.cluster.local import join_ray
 
@@ -83,18 +91,3 @@ def _join(settings: Settings, address: str, verbose: bool) -> Settings:
     path = Path(settings.model)  # the cluster's processes have another working folder
     model = str(path.absolute()) if path.exists() else settings.model
     return settings.model_copy(update={"model": model, "model_name": settings.served_name})
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return False
-
-
-def _check_port(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown address"
-        raise KtrayError(f"cannot listen on {host}:{port} ({reason}); choose another --host or --port") from None

@@ -4,6 +4,7 @@ from typing import Any
 
 from ray import serve
 
+from ktray.api.access import ApiKey
 from ktray.cluster.engine_deployment import EngineDeployment
 from ktray.cluster.reporter import Reporter
 from ktray.cluster.router_deployment import RouterDeployment
@@ -17,7 +18,7 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def bind_application(settings: Settings, report: Reporter) -> serve.Application:
+def bind_application(settings: Settings, report: Reporter, key: ApiKey | None = None) -> serve.Application:
     engine: Any = serve.deployment(name="Engine", health_check_period_s=2, **_OPTIONS)(EngineDeployment)
     router: Any = serve.deployment(name="Router", **_OPTIONS)(RouterDeployment)
-    return router.bind(settings, report, engine.bind(settings, report))
+    return router.bind(settings, key, report, engine.bind(settings, report))

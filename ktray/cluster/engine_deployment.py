@@ -7,16 +7,17 @@ from collections.abc import AsyncGenerator, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from ktray.cluster.failures import explain
 from ktray.cluster.replica import Replica
 from ktray.cluster.reporter import Reporter
-from ktray.errors import UnavailableError
+from ktray.errors import RequestError, UnavailableError
 from ktray.messages.generation import EngineLimits, Output, Request
 from ktray.messages.progress import Note
+from ktray.planner.outline import outline
 from ktray.planner.work import Work
 from ktray.settings import Settings
 
@@ -49,7 +50,11 @@ class EngineDeployment:
 
     async def stats(self) -> dict[str, Any]:
         assert self._replica
-        fixed = {"rates": asdict(self._replica.rates), "work": asdict(Work.of(self._plan))}
+        fixed = {
+            "rates": asdict(self._replica.rates),
+            "work": asdict(Work.of(self._plan)),
+            "deployment": outline(self._plan),
+        }
         return asdict(await self._replica.stats()) | asdict(await self.limits()) | fixed
 
     async def check_health(self) -> None:
@@ -142,5 +147,7 @@ class EngineHandle:
         try:
             yield
         except (RayError, RayServeException) as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, RequestError):
+                raise error.cause from None
             self._limits = None
             raise UnavailableError(explain(error, "the engine")) from None

@@ -4,6 +4,7 @@ Left alone, a Ray head calls cloud-metadata addresses and a usage server even wi
 its own address by way of a public DNS server.
 """
 
+import ipaddress
 import os
 import secrets
 import site
@@ -24,6 +25,13 @@ _FRUGAL = {
 }
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
 def embedded_environment(home: Path) -> dict[str, str]:
     """Only a file in the home folder stops the metadata calls, so Ray gets a private one. Caches stay put."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -39,6 +47,7 @@ def embedded_environment(home: Path) -> dict[str, str]:
         "RAY_worker_niceness": "0",
         # Its count includes shared memory, and at 95% it would kill the shard that holds the model.
         "RAY_memory_monitor_refresh_ms": "0",
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "ktray.api.stalls.proxy_middleware",
     }
     kept = {name: os.environ.get(name) or value for name, value in (defaults | _FRUGAL).items()}
     return kept | NO_REPORTS | LOOPBACK | {"HOME": str(home), "RAY_TMPDIR": str(home)}

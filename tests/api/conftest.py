@@ -1,6 +1,7 @@
 import pytest
 
 from ktray.chat.codec import load_codec
+from tests.api.samples import AGENT_CONTEXT, AGENT_TEMPLATE
 from tests.api.server import serve
 from tests.chat.files import write_folder
 
@@ -16,6 +17,24 @@ def server(shared_server):
     """Its tokenizer has one token per byte."""
     shared_server.engine.reset()
     return shared_server
+
+
+@pytest.fixture(scope="package")
+def agent_codec(tmp_path_factory):
+    return load_codec(write_folder(tmp_path_factory.mktemp("agent"), chat_template=AGENT_TEMPLATE))
+
+
+@pytest.fixture(scope="package")
+def shared_agent(agent_codec):
+    with serve(agent_codec, context=AGENT_CONTEXT) as server:
+        yield server
+
+
+@pytest.fixture
+def agent(shared_agent):
+    """A server whose model reasons and calls tools."""
+    shared_agent.engine.reset()
+    return shared_agent
 
 
 @pytest.fixture

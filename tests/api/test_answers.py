@@ -3,16 +3,11 @@ from contextlib import closing
 import pytest
 
 from ktray.messages.generation import Output, Request, Sampling
-from tests.api.server import CONTEXT, VOCAB
+from tests.api.server import CONTEXT, VOCAB, grouped
 from tests.chat.files import BOS, EOS
 
 HELLO = [{"role": "user", "content": "hi"}]
 HELLO_TOKENS = (BOS, *b"[user]hi[assistant]")
-
-
-def grouped(tokens, size, reason):
-    starts = range(0, len(tokens), size)
-    return [Output(tuple(tokens[at : at + size]), reason if at == starts[-1] else None) for at in starts]
 
 
 def sent(server, **fields):
@@ -33,7 +28,10 @@ def test_a_chat_is_answered_with_the_stop_token_counted_but_not_shown(server):
         "stop",
     )
     counts = {"prompt_tokens": 20, "completion_tokens": 5, "total_tokens": 25}
-    assert answer.usage.to_dict() == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
+    assert answer.usage.to_dict() == counts | {
+        "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": 0},
+    }
     assert server.engine.request == Request(HELLO_TOKENS, CONTEXT - 20, Sampling(1.0, seed=5), frozenset({EOS}))
 
 
@@ -168,7 +166,13 @@ def test_the_model_is_listed_with_its_context_length(server):
 
 def test_health_and_stats_report_the_engine(server):
     assert server.call("GET", "/health") == (200, {"status": "ok"})
-    assert server.call("GET", "/stats") == (200, {"running": 3, "device": "cpu"})
+    before = server.call("GET", "/stats")[1]["served"]
+    server.engine.script = [Output(tuple(b"ok"), "length", cached_tokens=16)]
+    server.complete(prompt="x" * 20)
+    status, stats = server.call("GET", "/stats")
+    served = {name: count - before[name] for name, count in stats.pop("served").items()}
+    assert (status, stats) == (200, {"running": 3, "device": "cpu"})
+    assert served == {"requests": 1, "prompt_tokens": 20, "cached_tokens": 16, "completion_tokens": 2}
 
 
 def test_the_salt_reaches_the_engine_and_its_cached_tokens_the_client(server):

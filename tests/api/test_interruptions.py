@@ -6,8 +6,9 @@ import openai
 import pytest
 
 from ktray.api.app import create_app
-from ktray.errors import UnavailableError
+from ktray.errors import RequestError, UnavailableError
 from ktray.messages.generation import Output
+from ktray.settings import Settings
 from tests.api.server import HANG, PATIENCE
 
 WORD = Output(tuple(b"one two"))
@@ -51,6 +52,18 @@ def test_a_failure_in_mid_stream_is_an_error_event(server, ending, cause):
         next(stream)
 
 
+def test_a_request_that_the_engine_refuses_is_the_clients_fault(server):
+    server.engine.script = [RequestError("the grammar is too complex")]
+    status, answer = server.call("POST", "/v1/completions", {"prompt": "a"})
+    assert (status, answer["error"]["message"]) == (400, "the grammar is too complex")
+
+
+def test_when_one_choice_fails_the_others_are_cancelled(server):
+    server.engine.script = lambda request: [HANG] if request.prompt == (97,) else [server.engine.hanging, DEATH]
+    assert server.call("POST", "/v1/completions", {"prompt": ["a", "b"]})[0] == 503
+    assert server.engine.open == 0
+
+
 def test_a_fault_in_the_server_is_still_json(server):
     server.engine.script = [KeyError()]
     status, answer = server.call("POST", "/v1/completions", {"prompt": "a"})
@@ -88,7 +101,7 @@ def test_other_requests_are_served_while_a_prompt_is_tokenised(server, monkeypat
 
 def test_cancelling_the_handler_as_ray_serve_does_cancels_the_request(server):
     server.engine.script = [WORD, HANG]
-    app = create_app(server.engine, server.codec, "m")
+    app = create_app(server.engine, server.codec, Settings(model="m"))
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b"", "headers": []}
 
     async def cancel_while_sending():

@@ -9,7 +9,7 @@ import typer
 from typer.testing import CliRunner
 
 from ktray.cli.bench.shapes import qwen3_30b
-from ktray.cli.ktransformers.flags import REFUSED, SPELLINGS
+from ktray.cli.ktransformers.flags import SPELLINGS
 from ktray.cli.ktransformers.translate import translate
 from ktray.cli.main import app
 from ktray.cli.options import with_settings
@@ -141,14 +141,14 @@ def test_only_the_command_is_on_stdout(qwen):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("--web", "no web page yet"),
+        ("--web", "always has its page"),
         ("--kvc2_config_dir /kvc2", "add --cache-dir"),
         ("--page_size 256", "16 tokens"),
         ("--backend_type balance_serve", "one back end"),
         ("--type ktransformers", "one back end"),
         ("--architectures DeepseekV3ForCausalLM", "name their architecture"),
         ("--device cuda:0", "chooses the GPUs"),
-        ("--repetition_penalty 1.1 --no_flash_attn True", "--repetition_penalty, --no_flash_attn"),
+        ("--typical 0.9 --no_flash_attn True", "--typical, --no_flash_attn"),
     ],
 )
 def test_what_is_not_carried_over_gets_one_note(text, reason):
@@ -184,8 +184,7 @@ def test_no_flag_is_dropped_in_silence():
     values = {"optimize_config_path": "Mixtral.yaml", "log_level": "debug"}
     values |= {"force_think": "True", "use_cuda_graph": "False", "top_p": "1", "cache_8bit": "True"}
     for spelling, name in SPELLINGS.items():
-        if name not in REFUSED:
-            assert translated(f"--{spelling} {values.get(name, 2)}") != translated(""), spelling
+        assert translated(f"--{spelling} {values.get(name, 2)}") != translated(""), spelling
 
 
 @pytest.mark.parametrize(
@@ -193,21 +192,26 @@ def test_no_flag_is_dropped_in_silence():
     [
         "--api_key hunter2",
         "--api_key=hunter2",
-        "--api-key my hunter2",
         "--api hunter2",
         "'--api_key hunter2'",
         "--api_key hunter2 --api_key ''",
-        "--ssl_keyfile hunter2.pem",
-        "--ssl_certfile hunter2.pem",
     ],
 )
-def test_protection_that_ktray_lacks_is_refused(text):
-    with pytest.raises(KtrayError, match=r"is refused.*reverse proxy") as refusal:
-        translated(text)
-    assert "hunter2" not in str(refusal.value)
+def test_a_key_carries_over_and_is_never_shown(text):
+    translation = translated(text)
+    assert translation.api_key == "hunter2"
+    assert translation.command().endswith('--api-key "$KTRAY_API_KEY"')
+    assert "hunter2" not in translation.command() + repr(translation)
 
 
-@pytest.mark.parametrize("text", ["--apikey=hunter2", "--API_KEY hunter2", "-api_key=hunter2", "api_key hunter2"])
+def test_tls_carries_over():
+    command = translated("--ssl_keyfile /k.pem --ssl_certfile /c.pem").command()
+    assert "--ssl-certfile /c.pem --ssl-keyfile /k.pem" in command
+
+
+@pytest.mark.parametrize(
+    "text", ["--api-key my hunter2", "--apikey=hunter2", "--API_KEY hunter2", "-api_key=hunter2", "api_key hunter2"]
+)
 def test_a_misspelt_key_flag_does_not_show_the_key(text):
     with pytest.raises(KtrayError) as refusal:
         translated(text)

@@ -2,16 +2,19 @@
 
 import ipaddress
 import json
+import os
 import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 
+from ktray.api.access import KEY_VARIABLE
+from ktray.api.query import Tuning
 from ktray.errors import KtrayError
 
 Stats = dict[str, Any]  # `EngineStats`, with `vocab_size`, `context_length`, `rates` and `work`
@@ -38,7 +41,7 @@ class Client:
         body = {
             "prompt": prompt,
             "max_tokens": tokens,
-            "temperature": 1.0,
+            **asdict(Tuning()),  # not the server's defaults
             "seed": random.getrandbits(63),
             "stream": True,
             "ignore_eos": True,
@@ -89,7 +92,8 @@ async def connect(url: str) -> AsyncIterator[Client]:
     """`url` may end in /v1, as OpenAI's clients take it."""
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),  # a long prefill is silent for minutes
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),  # a long prefill takes minutes
+        headers={"x-api-key": key} if (key := os.environ.get(KEY_VARIABLE, "").strip()) else None,
         trust_env=not _is_loopback(url),  # whether proxy variables apply
     ) as session:
         yield Client(url.rstrip("/").removesuffix("/v1"), session)

@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
-from ktray.cli.ktransformers.flags import REFUSED, SPELLINGS
+from ktray.cli.ktransformers.flags import SPELLINGS
 from ktray.errors import KtrayError
 from ktray.settings import Settings
 
@@ -13,6 +13,7 @@ Flags = dict[str, str | None]  # a bare flag has None
 
 # `ktray serve`'s options are taken too, so that the planner's advice can be followed as it is given.
 _OWN_OPTIONS = {name: name for name in (*Settings.model_fields, "verbose") if name != "model"}
+_PROTECTIONS = ("api_key", "ssl_keyfile", "ssl_certfile")
 _LAUNCHER = re.compile(r"(.*/)?(python[\d.]*|main\.py|ktransformers)|-[mu]|ktransformers\.server\.main")
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -35,13 +36,8 @@ def parse_flags(arguments: Sequence[str]) -> Flags:
         value = attached[0] if attached else words.popleft() if words and not words[0].startswith("--") else None
         negated = spelling.startswith("no-") and spelling.replace("-", "_") not in SPELLINGS
         name = _full_name(spelling.removeprefix("no-") if negated else spelling)
-        if name in REFUSED:
-            if value == "":  # KTransformers' default, which protects nothing
-                continue
-            raise KtrayError(
-                f"--{name} is refused: {REFUSED[name]}. Leave it out, and put a reverse proxy that does this "
-                "in front of --host 127.0.0.1"
-            )
+        if name in _PROTECTIONS and value == "":  # KTransformers' default, which must not undo an earlier value
+            continue
         flags.pop(name, None)
         flags[name] = str(not truth(name, value)) if negated else value
     return flags

@@ -28,4 +28,6 @@ def ktransformers(
         print(translation.command())
     else:
         print(f"Running: {translation.command()}", file=sys.stderr)
-        serve(translation.settings, translation.host, translation.port, verbose=translation.verbose)
+        listener = translation.listener
+        protections = translation.api_key, listener.certificate, listener.private_key
+        serve(translation.settings, listener.host, listener.port, None, translation.verbose, *protections)

@@ -13,12 +13,18 @@ CARRIED = {
     "temperature": "temperature",
     "top_p": "top_p",
     "top_k": "top_k",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
     "force_think": "force_think",
     "use_cuda_graph": "cuda_graphs",
 }
 
 # What these become depends on the model or on their value, or is an option of the command and not of `Settings`.
-INTERPRETED = {"model_path", "optimize_config_path", "host", "port", "log_level", "cache_8bit", "cpu_memory_size_GB"}
+INTERPRETED = {
+    *("model_path", "optimize_config_path", "log_level", "cache_8bit", "cpu_memory_size_GB"),
+    *("host", "port", "api_key", "ssl_keyfile", "ssl_certfile"),
+}
 
 EXPLAINED = {
     "architectures": "the model's files name their architecture",
@@ -27,7 +33,8 @@ EXPLAINED = {
     "fast_safetensors": "ktray has one way of reading weights",
     "cache_q4": "the smallest KV type is that of --cache_8bit",
     "page_size": "ktray's KV pages always hold 16 tokens",
-    "web": "ktray has no web page yet; point a chat client at /v1",
+    "web": "ktray always has its page, at /",
+    "web_cross_domain": "to let other pages call the API, add --cors-origins ORIGINS",
     "tp": "ktray splits a model by layers, not by tensors",
     "kvc2_config_dir": "for a prefix cache on disk, add --cache-dir FOLDER",
     "memory_gpu_only": "to cache prefixes on the GPU alone, add --cache-ram 0",
@@ -41,22 +48,13 @@ WITHOUT_COUNTERPART = {
     # scheduling
     *("batch_size", "max_chunk_size", "max_response_tokens", "paged", "sched_strategy", "total_context"),
     # sampling
-    *("ban_strings", "dynamic_temperature", "frequency_penalty", "healing", "json_mode", "presence_penalty"),
-    *("repetition_penalty", "skew", "smoothing_factor", "top_a", "typical"),
+    *("ban_strings", "dynamic_temperature", "healing", "json_mode", "skew", "smoothing_factor", "top_a", "typical"),
     # chatting in a terminal
     *("amnesia", "botname", "mode", "modes", "no_code_formatting", "print_timings", "prompt_file"),
     *("response_chunk", "system_prompt", "username"),
     # logs, and the web page's store
-    *("backup_count", "log_dir", "log_file", "assistant_store_dir", "file_upload_dir", "web_cross_domain"),
+    *("backup_count", "log_dir", "log_file", "assistant_store_dir", "file_upload_dir"),
     *("db_database", "db_host", "db_name", "db_pool_size", "db_port", "db_type", "user_algorithm", "user_secret_key"),
-}
-
-# Going on without these would leave a server open that its owner believes protected.
-_NO_TLS = "ktray has no TLS yet, and would serve plain HTTP"
-REFUSED = {
-    "api_key": "ktray cannot check an API key yet, and would answer anyone",
-    "ssl_keyfile": _NO_TLS,
-    "ssl_certfile": _NO_TLS,
 }
 
 ALIASES = {
@@ -67,4 +65,4 @@ ALIASES = {
 }
 
 # Every spelling, and the flag that it stands for.
-SPELLINGS = {name: name for name in (*CARRIED, *INTERPRETED, *EXPLAINED, *WITHOUT_COUNTERPART, *REFUSED)} | ALIASES
+SPELLINGS = {name: name for name in (*CARRIED, *INTERPRETED, *EXPLAINED, *WITHOUT_COUNTERPART)} | ALIASES

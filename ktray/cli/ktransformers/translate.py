@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ktray.cli.ktransformers.outline import DEEPSEEK_V3, Outline, read_outline
 from ktray.cli.ktransformers.placement import apply_rules, placement_options
 from ktray.cli.ktransformers.rules import read_rules
 from ktray.cli.ktransformers.stock import stock_placement
+from ktray.cli.listener import Listener
 from ktray.errors import KtrayError
 from ktray.settings import Settings, parse_settings
 from ktray.weights.locate import locate_headers
@@ -26,21 +27,22 @@ _FEW_TOKENS, _ENOUGH_TOKENS = 16, 64
 @dataclass(frozen=True)
 class Translation:
     settings: Settings
-    host: str
-    port: int
+    listener: Listener
+    api_key: str | None = field(repr=False)
     verbose: bool
     notes: tuple[str, ...]
 
     def command(self) -> str:
-        """For a POSIX shell."""
-        words = ["ktray", "serve", self.settings.model, "--host", self.host, "--port", str(self.port)]
-        for name, value in self.settings.model_dump(exclude_unset=True, exclude={"model"}).items():
+        """For a POSIX shell. It is printed, so a variable stands in for the key."""
+        words = ["ktray", "serve", self.settings.model]
+        given = {name: value for name, value in self.listener.http_options().items() if value}
+        for name, value in (given | self.settings.model_dump(exclude_unset=True, exclude={"model"})).items():
             option = name.replace("_", "-")
             if isinstance(value, bool):
                 words.append(f"--{option}" if value else f"--no-{option}")
             else:
                 words += [f"--{option}", str(value)]
-        return shlex.join(words + ["--verbose"] * self.verbose)
+        return shlex.join(words + ["--verbose"] * self.verbose) + ' --api-key "$KTRAY_API_KEY"' * bool(self.api_key)
 
 
 def translate(arguments: Sequence[str], dry_run: bool) -> Translation:
@@ -71,7 +73,9 @@ def translate(arguments: Sequence[str], dry_run: bool) -> Translation:
         notes += _clamp_length(model, options)
     notes += _advise_on_chunks(model, options)
     verbose = (_value(flags, "log_level") or "").lower() == "debug" or truth("verbose", flags.get("verbose", "no"))
-    return Translation(parse_settings(options), host, int(port), verbose, tuple(notes))
+    files = (_value(flags, name) for name in ("ssl_certfile", "ssl_keyfile"))
+    listener = Listener(host, int(port), *(Path(file) if file else None for file in files))
+    return Translation(parse_settings(options), listener, _value(flags, "api_key"), verbose, tuple(notes))
 
 
 def _value(flags: Flags, name: str) -> str | None:
@@ -90,12 +94,12 @@ def _direct_options(flags: Flags) -> dict[str, Any]:
         raise KtrayError("--gguf_path is required: a GGUF file, any of its shards, or a folder of weights")
     options = {}
     for name, value in flags.items():
-        field = CARRIED.get(name, name)
-        if field not in Settings.model_fields or _is_ignored(name, value):
+        option = CARRIED.get(name, name)
+        if option not in Settings.model_fields or _is_ignored(name, value):
             continue
-        given = truth(name, value) if Settings.model_fields[field].annotation is bool else _value(flags, name)
+        given = truth(name, value) if Settings.model_fields[option].annotation is bool else _value(flags, name)
         try:  # one at a time, so that an error can name the flag
-            options[field] = getattr(parse_settings({"model": "any", field: given}), field)
+            options[option] = getattr(parse_settings({"model": "any", option: given}), option)
         except KtrayError as error:
             raise KtrayError(f"--{name}: {error}") from None
     return options

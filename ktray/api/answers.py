@@ -1,0 +1,161 @@
+"""The one event stream that every protocol translates from."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+from ktray.api.traffic import Traffic
+from ktray.chat.conversation import CallStart, Part, Thought
+from ktray.errors import UnavailableError
+from ktray.messages.generation import EngineClient, Logprobs, Output, Request
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt: int = 0
+    cached: int = 0  # of the prompt
+    completion: int = 0
+    reasoning: int = 0  # of the completion
+    first_token_at: int = 0  # by `time.monotonic_ns`
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one engine output adds to one choice. Only its last has a `finish`."""
+
+    index: int = 0
+    parts: Sequence[Part] = ()
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs] = ()
+    finish: Finish | None = None
+    stop_string: str | None = None
+
+
+class Reader(Protocol):
+    """Turns one answer's tokens into parts."""
+
+    @property
+    def stopped(self) -> str | None: ...
+
+    def push(self, token: int) -> list[Part]: ...
+
+    def finish(self) -> list[Part]: ...
+
+
+class Choice:
+    def __init__(self, index: int, request: Request, reader: Reader, max_tokens: int) -> None:
+        """`max_tokens` may be 0, although the engine always generates one."""
+        self.request, self.usage = request, Usage(len(request.prompt))
+        self._index, self._reader, self._max_tokens = index, reader, max_tokens
+        self._has_called = False
+
+    def read(self, output: Output) -> Delta:
+        reader, usage = self._reader, self.usage
+        tokens, reasoning = output.tokens[: self._max_tokens], usage.reasoning
+        finish: Finish | None = output.finish_reason if self._max_tokens else "length"
+        parts: list[Part] = []
+        for count, token in enumerate(tokens[:-1] if finish == "stop" else tokens, 1):
+            parts += (new := reader.push(token))
+            if new and isinstance(new[0], Thought):
+                reasoning = usage.completion + count
+            if reader.stopped:
+                tokens, finish = tokens[:count], "stop"
+                break
+        if finish:
+            parts += reader.finish()
+        self._has_called = self._has_called or any(isinstance(part, CallStart) for part in parts)
+        if finish == "stop" and self._has_called:
+            finish = "tool_calls"
+        began = usage.first_token_at or time.monotonic_ns()
+        self.usage = Usage(usage.prompt, output.cached_tokens, usage.completion + len(tokens), reasoning, began)
+        logprobs = output.logprobs[: len(tokens)]
+        return Delta(self._index, _merged(parts), tokens, logprobs, output.prompt_logprobs, finish, reader.stopped)
+
+
+def _merged(parts: list[Part]) -> list[Part]:
+    """So that an output of several tokens is not as many events."""
+    merged: list[Part] = []
+    for kind, run in itertools.groupby(parts, type):
+        merged += run if kind is CallStart else [kind("".join(part.text for part in run))]  # type: ignore[union-attr]
+    return merged
+
+
+class Answers:
+    """The choices of one request, which the engine generates side by side."""
+
+    def __init__(self, engine: EngineClient, traffic: Traffic, by_prompt: Sequence[Sequence[Choice]]) -> None:
+        self._engine, self._traffic, self._by_prompt = engine, traffic, by_prompt
+        self.choices = [choice for choices in by_prompt for choice in choices]
+        self.unfinished = len(self.choices)
+        self._ready: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self.choices))
+
+    @property
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, and as cached only where none of its choices computed it."""
+        return Usage(
+            sum(choices[0].usage.prompt for choices in self._by_prompt),
+            sum(min(choice.usage.cached for choice in choices) for choices in self._by_prompt),
+            sum(choice.usage.completion for choice in self.choices),
+            sum(choice.usage.reasoning for choice in self.choices),
+            self.choices[0].usage.first_token_at,
+        )
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Leaving cancels what is unfinished."""
+        with self._traffic.places(len(self.choices)):
+            tasks = [asyncio.create_task(self._follow(choice)) for choice in self.choices]
+            try:
+                yield
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+                if (usage := self.usage).completion:
+                    self._traffic.count(usage.prompt, usage.cached, usage.completion)
+
+    async def next(self) -> Delta:
+        """Safe to cancel."""
+        delta = await self._ready.get()
+        if isinstance(delta, Exception):
+            raise delta
+        self.unfinished -= delta.finish is not None
+        return delta
+
+    async def _follow(self, choice: Choice) -> None:
+        try:
+            async with aclosing(self._engine.generate(choice.request)) as outputs:
+                async for output in outputs:
+                    if (delta := choice.read(output)).finish:
+                        break
+                    await self._ready.put(delta)
+                else:
+                    raise UnavailableError("the engine ended the answer before it was finished")
+            # The engine is released first, so that it does not generate on while a slow client reads.
+            await self._ready.put(delta)
+        except Exception as error:
+            await self._ready.put(error)
+
+
+def joined(deltas: Iterable[Delta]) -> list[Delta]:
+    """One for each choice, in their order."""
+    by_choice: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_choice.setdefault(delta.index, []).append(delta)
+    return [
+        replace(
+            own[-1],
+            parts=[part for delta in own for part in delta.parts],
+            tokens=[token for delta in own for token in delta.tokens],
+            logprobs=[each for delta in own for each in delta.logprobs],
+            prompt_logprobs=own[0].prompt_logprobs,
+        )
+        for _, own in sorted(by_choice.items())
+    ]

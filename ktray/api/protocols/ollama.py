@@ -1,0 +1,258 @@
+"""Ollama's chat and generate, and the routes by which its clients discover a model."""
+
+import hashlib
+import time
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+from starlette.responses import Response
+
+from ktray.api.answers import Delta, Usage
+from ktray.api.blocks import Block, Blocks
+from ktray.api.body import Fields, json_object
+from ktray.api.endpoint import Generation, to_json
+from ktray.api.errors import ApiError, ContextError, unsupported
+from ktray.api.fields import ANY_OBJECT, Alternatives, Sampled, Schema, Stops
+from ktray.api.protocols.chat import FunctionCall, FunctionTool, function_tools
+from ktray.api.protocols.openai import scored_tokens
+from ktray.api.query import EFFORTS, Prompt
+from ktray.api.routes import Json, Protocol, Route
+from ktray.api.service import Service
+from ktray.api.transcript import MAX_MESSAGES, Piece, Role, Transcript
+from ktray.chat.conversation import Chat, Tool
+from ktray.settings import Effort
+
+_VERSION = "0.13.0"  # of the protocol; clients switch features off for one that they find too old
+_FAMILY = "ktray"
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat().replace("+00:00", "Z")
+
+
+_STARTED = _now()
+
+
+class _Options(Sampled):
+    num_predict: int = -1
+    stop: Stops = Field([])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _translate(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        options = {"repetition_penalty" if name == "repeat_penalty" else name: item for name, item in value.items()}
+        return {name: item for name, item in options.items() if (name, item) != ("seed", -1)}  # which means random
+
+
+def _as_schema(value: Any) -> Any:
+    return ANY_OBJECT if value == "json" else None if value == "" else value
+
+
+class _Request(Fields):
+    options: _Options = Field(default_factory=lambda: _Options.model_validate({}))
+    format: Annotated[Schema | None, BeforeValidator(_as_schema, json_schema_input_type=Json | Literal["json", ""])] = (
+        None
+    )
+    think: bool | Effort | None = None
+    stream: bool = True
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    def chat(self, transcript: Transcript, tools: list[Tool]) -> Chat:
+        switch, budget = EFFORTS[self.think] if isinstance(self.think, str) else (self.think, None)
+        messages = transcript.messages()
+        continues = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        return Chat(messages, tools, schema=self.format, thinking=switch, thinking_budget=budget, continues=continues)
+
+    def answer(self, service: Service, prompt: Prompt | None) -> Response | Json:
+        reply, options = _Reply(self, service), self.options
+        if prompt is None:  # a client's way to have a model loaded
+            return reply.line(Delta(), []) | {"done": True, "done_reason": "load"}
+        query = options.query(
+            [prompt],
+            max_tokens=options.num_predict if options.num_predict > 0 else None,
+            stops=options.stop,
+            schema=self.format,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+        return Generation(service.prepare(query), reply)
+
+
+def _pieces(text: str, images: list[str]) -> list[Piece]:
+    return [Piece(text=text), *(Piece(type="image") for _ in images)]
+
+
+class _Message(Fields):
+    role: Role
+    content: str = ""
+    thinking: str = ""
+    images: list[str] = Field([], max_length=1000)
+    tool_calls: list[FunctionCall] = Field([], fail_fast=True)
+    tool_call_id: str = ""
+
+
+class OllamaChatRequest(_Request):
+    messages: list[_Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[FunctionTool] = Field([], fail_fast=True)
+
+
+class OllamaGenerateRequest(_Request):
+    prompt: str = ""
+    system: str = ""
+    raw: bool = False
+    images: list[str] = Field([], max_length=1000)
+    suffix: str = ""
+    template: str = ""
+
+
+def _chat(service: Service, request: OllamaChatRequest) -> Response | Json:
+    """The answer to a conversation."""
+    transcript = Transcript()
+    for index, message in enumerate(request.messages):
+        transcript.add(
+            message.role,
+            _pieces(message.content, message.images),
+            f"messages[{index}].images",
+            reasoning=message.thinking,
+            tool_calls=[each.call() for each in message.tool_calls],
+            tool_call_id=message.tool_call_id,
+        )
+    return request.answer(
+        service, request.chat(transcript, function_tools(request.tools)) if request.messages else None
+    )
+
+
+def _generate(service: Service, request: OllamaGenerateRequest) -> Response | Json:
+    """The answer to one prompt, which goes through the chat template unless it is raw."""
+    for name in ("images", "suffix", "template"):
+        if getattr(request, name):
+            raise unsupported(name)
+    if request.raw or not request.prompt:
+        return request.answer(service, request.prompt or None)
+    transcript = Transcript()
+    transcript.add("system", [Piece(text=request.system)])
+    transcript.add("user", [Piece(text=request.prompt)])
+    return request.answer(service, request.chat(transcript, []))
+
+
+class _Reply:
+    media_type = "application/x-ndjson"
+
+    def __init__(self, request: _Request, service: Service) -> None:
+        self.streamed, self._service, self._is_chat = request.stream, service, isinstance(request, OllamaChatRequest)
+        self._blocks, self._began = Blocks(), time.monotonic_ns()
+
+    def whole(self, choices: list[Delta], usage: Usage) -> Json:
+        return self.line(choices[0], Blocks(choices[0].parts).calls) | self._summary(choices[0], usage)
+
+    def start(self, usage: Usage) -> str:
+        return ""
+
+    def chunk(self, delta: Delta) -> str:
+        """Arguments are an object here, so a call is sent when it is complete."""
+        changes = self._blocks.add(delta.parts, last=bool(delta.finish))
+        calls = [block for change, block in changes if change == "close" and block.kind == "call"]
+        has_text = any(block.kind != "call" for block in Blocks(delta.parts).all)
+        return to_json(self.line(delta, calls)) + "\n" if calls or has_text or delta.logprobs else ""
+
+    def heartbeat(self) -> str:
+        return to_json(self.line(Delta(), [])) + "\n"
+
+    def end(self, last: Delta, usage: Usage) -> str:
+        return to_json(self.line(Delta(), []) | self._summary(last, usage)) + "\n"
+
+    def failure(self, error: ApiError) -> str:
+        return to_json(_error(error)) + "\n"
+
+    def line(self, delta: Delta, calls: list[Block]) -> Json:
+        blocks = Blocks(delta.parts)
+        content, others = (
+            blocks.text_of("content"),
+            {"thinking": blocks.text_of("thought"), "tool_calls": _calls(calls)},
+        )
+        others = {name: value for name, value in others.items() if value}
+        line: Json = {"model": self._service.model_name, "created_at": _now(), "done": False}
+        line |= (
+            {"message": {"role": "assistant", "content": content} | others}
+            if self._is_chat
+            else {"response": content} | others
+        )
+        return line | {"logprobs": scored_tokens(self._service.codec, delta)} if delta.logprobs else line
+
+    def _summary(self, last: Delta, usage: Usage) -> Json:
+        now = time.monotonic_ns()
+        return {
+            "done": True,
+            "done_reason": "length" if last.finish == "length" else "stop",
+            "total_duration": now - self._began,
+            "load_duration": 0,
+            "prompt_eval_count": usage.prompt,
+            "prompt_eval_cached_count": usage.cached,
+            "prompt_eval_duration": usage.first_token_at - self._began,
+            "eval_count": usage.completion,
+            "eval_duration": now - usage.first_token_at,
+        }
+
+
+def _calls(blocks: list[Block]) -> list[Json]:
+    """One that was cut short cannot be expressed, and must not be run."""
+    parsed = ((block, json_object(block.text)) for block in blocks)
+    return [
+        {"id": f"call_{block.key}", "function": {"name": block.name, "arguments": arguments}}
+        for block, arguments in parsed
+        if arguments is not None
+    ]
+
+
+def _details() -> Json:
+    unknown = dict.fromkeys(("parent_model", "format", "parameter_size", "quantization_level"), "")
+    return unknown | {"family": _FAMILY, "families": [_FAMILY]}
+
+
+def _tags(service: Service, _: None) -> Json:
+    """A list of the served model."""
+    name = service.model_name
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()
+    model = {"name": name, "model": name, "modified_at": _STARTED, "size": 0, "digest": digest, "details": _details()}
+    return {"models": [model | {"context_length": service.limits.context_length}]}
+
+
+def _show(service: Service, _: Fields) -> Json:
+    """What the served model can do, and its context length."""
+    codec = service.codec
+    abilities = {"completion": True, "tools": codec.template_source, "thinking": codec.can_reason}
+    return {
+        "modified_at": _STARTED,
+        "template": codec.template_source or "",
+        "parameters": f"num_ctx {service.limits.context_length}",
+        "details": _details(),
+        "model_info": {"general.architecture": _FAMILY, f"{_FAMILY}.context_length": service.limits.context_length},
+        "capabilities": [name for name, has in abilities.items() if has],
+    }
+
+
+def _version(*_: Any) -> Json:
+    """The version of Ollama's protocol."""
+    return {"version": _VERSION}
+
+
+def _error(error: ApiError) -> Json:
+    if isinstance(error, ContextError):
+        return {"error": f"the input length exceeds the context length ({error.tokens} tokens, of {error.context})"}
+    return {"error": str(error)}
+
+
+PROTOCOL = Protocol(
+    [
+        Route("/api/chat", _chat, OllamaChatRequest),
+        Route("/api/generate", _generate, OllamaGenerateRequest),
+        Route("/api/show", _show, Fields),
+        Route("/api/tags", _tags),
+        Route("/api/ps", _tags),
+        Route("/api/version", _version),
+    ],
+    _error,
+)

@@ -1,0 +1,179 @@
+"""OpenAI's errors and model list, and what its chat and completions have in common."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from ktray.api.answers import Delta, Usage
+from ktray.api.body import Fields
+from ktray.api.endpoint import to_json
+from ktray.api.errors import ApiError, unsupported
+from ktray.api.fields import ANY_OBJECT, Sampled, Schema, Stops
+from ktray.api.query import Prompt, Query
+from ktray.api.routes import Json, Protocol, Route
+from ktray.api.service import Service
+from ktray.chat.codec import Codec
+from ktray.messages.generation import Logprobs
+
+_STARTED = int(time.time())
+_DONE = "data: [DONE]\n\n"
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+def error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+class Format(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    given: Schema | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unwrap(cls, value: Any) -> Any:
+        """Chat completions have the schema one level down."""
+        if isinstance(value, dict) and isinstance(inner := value.get("json_schema"), dict):
+            return value | {"schema": inner.get("schema", ANY_OBJECT)}
+        return value
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> "Format":
+        if self.type == "json_schema" and self.given is None:
+            raise ValueError("a format of type json_schema needs a schema")
+        return self
+
+    @property
+    def wanted(self) -> Json | None:
+        return None if self.type == "text" else ANY_OBJECT if self.given is None else self.given
+
+
+class _StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class CommonRequest(Sampled):
+    n: int = Field(1, ge=1, le=128)
+    best_of: int | None = None
+    stop: Stops = Field([])
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=4096
+    )
+    response_format: Format = Format()
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    return_token_ids: bool = False
+
+    def query(self, prompts: Sequence[Prompt], **others: Any) -> Query:
+        if self.best_of not in (None, self.n):
+            raise unsupported("best_of", "ask for n choices with logprobs, and pick one")
+        if self.max_tokens == 0 and not getattr(self, "echo", False):
+            raise ApiError("max_tokens: must be greater than 0, unless echo is set", "max_tokens")
+        return super().query(
+            prompts,
+            choices=self.n,
+            stops=self.stop,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            **others,
+        )
+
+
+class ChoiceReply(ABC):
+    media_type = "text/event-stream"
+
+    def __init__(self, request: CommonRequest, service: Service, id_prefix: str, kind: str) -> None:
+        self.streamed, self._codec = request.stream, service.codec
+        self._with_usage, self._with_tokens = request.stream_options.include_usage, request.return_token_ids
+        self._head = {
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": service.model_name,
+        }
+        self._finished: set[int] = set()
+
+    @abstractmethod
+    def _words(self, delta: Delta) -> Json:
+        """A choice's own fields, `logprobs` among them."""
+
+    def whole(self, choices: list[Delta], usage: Usage) -> Json:
+        return self._head | {"choices": [*map(self._choice, choices)], "usage": _usage(usage)}
+
+    def start(self, usage: Usage) -> str:
+        return ""
+
+    def chunk(self, delta: Delta) -> str:
+        if delta.finish:
+            self._finished.add(delta.index)
+        is_news = delta.parts or delta.finish or delta.logprobs or self._with_tokens
+        return self._chunk(delta) if is_news else ""
+
+    def heartbeat(self) -> str:
+        return self._chunk(Delta(min({*range(len(self._finished) + 1)} - self._finished)))
+
+    def end(self, last: Delta, usage: Usage) -> str:
+        return (_event(self._head | {"choices": [], "usage": _usage(usage)}) if self._with_usage else "") + _DONE
+
+    def failure(self, error: ApiError) -> str:
+        return _event(error_body(error)) + _DONE
+
+    def _chunk(self, delta: Delta) -> str:
+        return _event(self._head | {"choices": [self._choice(delta)]} | ({"usage": None} if self._with_usage else {}))
+
+    def _choice(self, delta: Delta) -> Json:
+        choice = {"index": delta.index, **self._words(delta), "finish_reason": delta.finish}
+        return choice | {"token_ids": delta.tokens} if self._with_tokens else choice
+
+
+def token_text(spelling: bytes) -> str:
+    """Two tokens that are no whole characters must still differ, as they may be keys."""
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def scored_tokens(codec: Codec, delta: Delta) -> list[Json]:
+    def entry(token: int, logprob: float) -> Json:
+        spelling = codec.spelling(token)
+        return {"token": token_text(spelling), "logprob": logprob, "bytes": [*spelling]}
+
+    def scored(token: int, logprobs: Logprobs) -> Json:
+        return entry(token, logprobs.chosen) | {"top_logprobs": [entry(*other) for other in logprobs.likeliest]}
+
+    return [*map(scored, delta.tokens, delta.logprobs)]
+
+
+def _event(body: Json) -> str:
+    return f"data: {to_json(body)}\n\n"
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+    }
+
+
+def _model(service: Service, _: None) -> Json:
+    """The served model, whatever name is asked for."""
+    facts = {"object": "model", "created": _STARTED, "owned_by": "ktray"}
+    return {"id": service.model_name, **facts, "max_model_len": service.limits.context_length}
+
+
+def _models(service: Service, _: None) -> Json:
+    """A list of the served model."""
+    return {"object": "list", "data": [_model(service, None)]}
+
+
+PROTOCOL = Protocol([Route("/v1/models", _models), Route("/v1/models/{name:path}", _model)], error_body)

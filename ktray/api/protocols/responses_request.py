@@ -1,0 +1,184 @@
+"""What a client sends to OpenAI's responses: items, and tools of several kinds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from ktray.api.body import Fields
+from ktray.api.endpoint import to_json
+from ktray.api.errors import ApiError, quoted, unsupported, warn_once
+from ktray.api.fields import Sampled, Schema, ToolName, checked_tools, skip_hosted, tool_choice
+from ktray.api.protocols.chat import as_choice
+from ktray.api.protocols.openai import Format
+from ktray.api.query import EFFORTS
+from ktray.api.routes import Json
+from ktray.api.transcript import MAX_MESSAGES, Piece, Pieces, Transcript, text_of
+from ktray.chat.conversation import Chat, Tool, ToolCall
+from ktray.settings import Effort
+
+_STATELESS = "ktray stores no responses, so send the whole conversation as input"
+# Models know only functions, so a custom tool becomes one with a single argument.
+_FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+@dataclass(frozen=True)
+class Offered:
+    """A tool as the client knows it, and as the model does."""
+
+    name: str
+    namespace: str
+    is_custom: bool
+    tool: Tool
+
+
+def _flat_name(namespace: str, name: str) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+class _Grammar(Fields):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Tool(Fields):
+    type: str
+    name: ToolName | None = None
+    description: str = ""
+    parameters: Schema = Field({})
+    format: _Grammar = _Grammar()
+    tools: "list[_Tool]" = Field([], fail_fast=True)  # of a namespace
+
+    def offered(self, namespace: str = "") -> Iterator[Offered]:
+        if self.type not in ("function", "custom", "namespace"):
+            skip_hosted(self.type)
+        elif self.name is None:
+            raise ApiError(f"a tool of type {self.type} needs a name", "tools")
+        elif self.type == "namespace":
+            for member in self.tools:
+                yield from member.offered(self.name)
+        else:
+            is_custom, name = self.type == "custom", _flat_name(namespace, self.name)
+            tool = (
+                Tool(name, self._freeform_description(), _FREEFORM)
+                if is_custom
+                else Tool(name, self.description, self.parameters)
+            )
+            yield Offered(self.name, namespace, is_custom, tool)
+
+    def _freeform_description(self) -> str:
+        syntax, definition = self.format.syntax, self.format.definition
+        grammar = f" It must follow this {syntax} grammar:\n{definition}" if definition else ""
+        return f"{self.description}\n\nPass the tool's whole raw text as the argument `input`.{grammar}".lstrip()
+
+
+class _Item(Fields):
+    """The fields of every type that has a meaning here."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: Pieces = Field([])
+    summary: Pieces = Field([])
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: Any = None
+    input: str = ""
+    output: Pieces = Field([])
+    tools: list[_Tool] = Field([], fail_fast=True)
+
+    def add_to(self, transcript: Transcript, param: str) -> None:
+        match self.type:
+            case "message" if self.role == "assistant":
+                transcript.add_to_answer(text_of(self.content))
+            case "message":
+                transcript.add(self.role, self.content, param)
+            case "reasoning":
+                transcript.add_to_answer(reasoning=text_of(self.content or self.summary))
+            case "function_call" | "custom_tool_call":
+                given = {"input": self.input} if self.type == "custom_tool_call" else self.arguments or {}
+                arguments = given if isinstance(given, str) else to_json(given)
+                transcript.add_to_answer(
+                    calls=[ToolCall(self.call_id, _flat_name(self.namespace, self.name), arguments)]
+                )
+            case "function_call_output" | "custom_tool_call_output":
+                transcript.add("tool", self.output, tool_call_id=self.call_id)
+            case "item_reference":
+                raise unsupported("item_reference", _STATELESS)
+            case _ if not self.tools:
+                warn_once(f"input items of type {quoted(self.type)} are skipped")
+
+
+def _as_items(value: Any) -> Any:
+    return [{"content": value}] if isinstance(value, str) else value
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "none", "required", "function", "custom"]
+    name: str | None = None
+    namespace: str = ""
+
+
+class _Reasoning(Fields):
+    effort: Effort | None = None
+
+
+class _Text(Fields):
+    format: Format = Format()
+
+
+class ResponsesRequest(Sampled):
+    input: Annotated[
+        list[_Item],
+        Field(max_length=MAX_MESSAGES, fail_fast=True),
+        BeforeValidator(_as_items, json_schema_input_type=list[_Item] | str),
+    ]
+    instructions: str = ""
+    tools: list[_Tool] = Field([], fail_fast=True)
+    tool_choice: Annotated[
+        _ToolChoice,
+        BeforeValidator(as_choice, json_schema_input_type=_ToolChoice | Literal["auto", "none", "required"]),
+    ] = _ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    reasoning: _Reasoning = _Reasoning()
+    text: _Text = _Text()
+    max_output_tokens: int | None = Field(None, ge=1)
+    stream: bool = False
+    metadata: dict[str, str] = Field({})
+    previous_response_id: str = ""
+    conversation: Any = None
+    background: bool = False
+
+    def offered(self) -> dict[str, Offered]:
+        """By the name that the model sees. Items may bring further tools."""
+        tools: Sequence[_Tool] = [*self.tools, *(tool for item in self.input for tool in item.tools)]
+        return {each.tool.name: each for tool in tools for each in tool.offered()}
+
+    def chat(self, offered: dict[str, Offered]) -> Chat:
+        for name in ("previous_response_id", "conversation", "background"):
+            if getattr(self, name):
+                raise unsupported(name, _STATELESS)
+        transcript, choice, effort = Transcript(), self.tool_choice, self.reasoning.effort
+        transcript.add("system", [Piece(text=self.instructions)])
+        for index, item in enumerate(self.input):
+            item.add_to(transcript, f"input[{index}].content")
+        tools = checked_tools([each.tool for each in offered.values()])
+        mode = "required" if choice.type in ("function", "custom") else choice.type
+        return Chat(
+            transcript.messages(),
+            tools,
+            tool_choice(tools, mode, choice.name and _flat_name(choice.namespace, choice.name)),
+            self.parallel_tool_calls,
+            self.text.format.wanted,
+            *(EFFORTS[effort] if effort else (None, None)),
+        )
+
+    def settings(self) -> Json:
+        """What a response repeats of its request. Tools are left out, as every heartbeat would carry them."""
+        choice = self.tool_choice
+        return {
+            "tools": [],
+            "tool_choice": {"type": choice.type, "name": choice.name} if choice.name else choice.type,
+            **self.model_dump(include={"parallel_tool_calls", "temperature", "top_p", "max_output_tokens", "metadata"}),
+        }

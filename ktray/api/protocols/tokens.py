@@ -1,0 +1,40 @@
+"""/tokenize and /detokenize, with vLLM's fields."""
+
+from pydantic import Field
+
+from ktray.api.body import Fields
+from ktray.api.errors import ApiError
+from ktray.api.protocols.chat import ChatMessage, Conversation
+from ktray.api.protocols.openai import error_body
+from ktray.api.routes import Json, Protocol, Route
+from ktray.api.service import Service
+from ktray.api.transcript import MAX_MESSAGES
+
+
+class TokenizeRequest(Conversation):
+    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Fields):
+    tokens: list[int] = Field(fail_fast=True)
+
+
+def _tokenize(service: Service, request: TokenizeRequest) -> Json:
+    """The tokens of a prompt, or of a conversation as the model would get it."""
+    if (request.prompt is None) == (not request.messages):
+        raise ApiError("give either a prompt or messages", "prompt")
+    tokens = service.tokens(request.chat() if request.prompt is None else request.prompt, request.add_special_tokens)
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": service.limits.context_length}
+
+
+def _detokenize(service: Service, request: DetokenizeRequest) -> Json:
+    """The text of tokens, control tokens included."""
+    service.check_tokens(request.tokens, "tokens")
+    return {"prompt": service.spell(request.tokens)}
+
+
+PROTOCOL = Protocol(
+    [Route("/tokenize", _tokenize, TokenizeRequest), Route("/detokenize", _detokenize, DetokenizeRequest)], error_body
+)

@@ -1,0 +1,30 @@
+"""Bounds the requests that are under way, and counts those that were served."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ktray.api.errors import ApiError
+
+
+class Traffic:
+    """For one event loop."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._taken = capacity, 0
+        self.totals = dict.fromkeys(("requests", "prompt_tokens", "cached_tokens", "completion_tokens"), 0)
+
+    @contextmanager
+    def places(self, count: int) -> Iterator[None]:
+        """An idle server takes any request, since waiting could not help it."""
+        if self._taken and self._taken + count > self._capacity:
+            message = f"the queue is full, with {self._taken} answers running or waiting; retry, or raise --max-queue"
+            raise ApiError(message, code="rate_limit_exceeded", status=429)
+        self._taken += count
+        try:
+            yield
+        finally:
+            self._taken -= count
+
+    def count(self, prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> None:
+        for name, more in zip(self.totals, (1, prompt_tokens, cached_tokens, completion_tokens), strict=True):
+            self.totals[name] += more
