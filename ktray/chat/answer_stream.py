@@ -1,50 +1,57 @@
-from collections.abc import Callable, Sequence
+"""Turns the tokens of a chat's answer into its parts, with work per token that does not grow with the answer."""
 
-from ktray.chat.conversation import Content, Part, Thought
-from ktray.chat.prompt import ChatPrompt
-from ktray.chat.reader import Reader, Reading
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from ktray.chat.answer_parser import AnswerParser
+from ktray.chat.conversation import CallStart, Content, Part
 from ktray.chat.text_stream import Decoder, StopFilter
-from ktray.chat.thinking import CLOSE, OPEN
 
 
 class AnswerStream:
+    """Stop strings are looked for in content alone."""
+
     def __init__(
-        self, piece: Callable[[int], bytes], prompt: ChatPrompt, stops: Sequence[str], drop_space: bool
+        self,
+        parser: AnswerParser,
+        piece: Callable[[int], bytes],
+        markers: Mapping[int, str],
+        end_tokens: Collection[int],
+        stops: Sequence[str],
+        drop_space: bool,
     ) -> None:
-        self._piece, self._decoder, self._stops = piece, Decoder(drop_space), StopFilter(stops)
-        self._reader, self._space = Reader(), ""
-        self._parts: list[Part] = []
-        self._reading = self._read(prompt)
+        self._parser, self._piece, self._markers, self._end_tokens = parser, piece, markers, end_tokens
+        self._decoder, self._stops = Decoder(drop_space), StopFilter(stops)
+        self._cut_short = True
 
     @property
     def stopped(self) -> str | None:
+        """The stop string just before which the answer has ended. `finish` may still find one."""
         return self._stops.stopped
 
     def push(self, token: int) -> list[Part]:
-        self._reader.feed(self._decoder.push(self._piece(token)))
-        next(self._reading, None)
-        parts, self._parts = self._parts, []
-        return parts
+        """Takes the end token too: without it, the answer counts as cut short."""
+        self._cut_short = token not in self._end_tokens
+        shown = token in self._markers and self._parser.wants_markers
+        piece = self._markers[token].encode() if shown else self._piece(token)
+        return self._release(self._parser.feed(self._decoder.push(piece)))
 
     def finish(self) -> list[Part]:
-        self._reader.ended = True
-        next(self._reading, None)
-        return self._parts + ([Content(held)] if (held := self._stops.flush()) else [])
+        return self._release(self._parser.finish(self._cut_short)) + _content(self._stops.flush())
 
-    def _read(self, prompt: ChatPrompt) -> Reading[None]:
-        reader = self._reader
-        if prompt.in_reasoning or (prompt.start == "turn" and (yield from reader.accept(OPEN))):
-            yield from reader.space()
-            reader.take(len((yield from reader.until((CLOSE,), self._think))))
-            yield from reader.space()
-        yield from reader.until((), self._say)
+    def _release(self, parts: list[Part]) -> list[Part]:
+        released: list[Part] = []
+        for part in parts:
+            if self.stopped:
+                break
+            match part:
+                case Content(text):
+                    released += _content(self._stops.push(text))
+                case CallStart():
+                    released += [*_content(self._stops.flush()), part]
+                case _:
+                    released.append(part)
+        return released
 
-    def _think(self, text: str) -> None:
-        text = self._space + text
-        self._space = text[len(text.rstrip()) :]
-        if text.rstrip():
-            self._parts.append(Thought(text.rstrip()))
 
-    def _say(self, text: str) -> None:
-        if text := self._stops.push(text):
-            self._parts.append(Content(text))
+def _content(text: str) -> list[Part]:
+    return [Content(text)] if text else []

@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llguidance import LLMatcher
-
+from ktray.chat.answer_parser import AnswerParser
 from ktray.chat.answer_stream import AnswerStream
 from ktray.chat.conversation import Chat
 from ktray.chat.errors import TextError
+from ktray.chat.formats import MARKERS, detect_format
 from ktray.chat.from_folder import read_folder, read_folder_conventions, read_tokenizer_json
 from ktray.chat.from_gguf import GgufTokenizer
+from ktray.chat.grammars import Grammars
 from ktray.chat.overrides import locate_tokenizer, read_chat_template
-from ktray.chat.prompt import ChatPrompt
-from ktray.chat.template import ChatTemplate
+from ktray.chat.prompt import ChatPrompt, offered_tools
+from ktray.chat.renderer import Renderer
 from ktray.chat.text_stream import TextStream
-from ktray.chat.thinking import Thinking, ends_open
 from ktray.chat.vocabulary import Conventions, Vocabulary
 from ktray.errors import ModelError
 from ktray.settings import Settings
@@ -44,7 +44,8 @@ class Codec:
         self.can_reason = False
         self._bos: int | None = None
         self._bos_text = conventions.named_tokens.get("bos_token")
-        self._template: ChatTemplate | None = None
+        self._renderer: Renderer | None = None
+        self._markers: dict[int, str] = {}  # the control tokens that tool calls are written with
         if vocabulary is None:
             return
         tokenizer, named = vocabulary.tokenizer, conventions.named_tokens
@@ -55,28 +56,27 @@ class Codec:
             self.end_tokens |= {ids["eos_token"]}
         if conventions.add_bos:
             self._bos = ids.get("bos_token")
+        control = vocabulary.control_tokens & added.keys()
+        self._markers = {index: added[index].content for index in control if added[index].content in MARKERS}
+        self._grammars = Grammars(vocabulary, self.end_tokens)
         if conventions.chat_template:
-            self._template = ChatTemplate(conventions.chat_template, named)
-            self._thinking = Thinking(self._template, force_think)
-            self.can_reason = self._thinking.possible
+            self._renderer = Renderer(conventions.chat_template, named, force_think)
+            self.can_reason = self._renderer.thinking.possible
 
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
         """A whole prompt. If the model wants a BOS, one is put first unless the text begins with it."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise TextError("the text holds half of a UTF-16 surrogate pair, which is no character") from None
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # clients cut surrogate pairs
         # Unlike `encode`, the batch methods release the GIL.
         (encoding,) = self._needed("text prompts").tokenizer.encode_batch_fast([text], add_special_tokens=False)
         tokens = encoding.ids
         return tokens if not add_bos or self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
 
     def piece(self, token: int) -> bytes:
-        """What a token adds to an answer."""
+        """What a token adds to an answer, outside a tool call."""
         if self.vocabulary is None:
             return b"%d " % token
-        pieces = self.vocabulary.pieces
-        return pieces[token] if token < len(pieces) else b""  # embeddings are often padded beyond the tokenizer
+        pieces = self.vocabulary.pieces  # embeddings are often padded beyond them
+        return pieces[token] if token < len(pieces) and token not in self._markers else b""
 
     def spelling(self, token: int) -> bytes:
         """Its piece, or the name of a control token."""
@@ -86,21 +86,21 @@ class Codec:
 
     def prepare_chat(self, chat: Chat) -> ChatPrompt:
         self._needed("chat messages")
-        if self._template is None:
+        if self._renderer is None:
             raise TextError(
                 "this model has no chat template; start the server with --chat-template, or send a prompt to "
                 "/v1/completions"
             )
-        turns = [{"role": message.role, "content": message.content} for message in chat.messages]
-        grammar = None if chat.schema is None else self.json_grammar(chat.schema)
-        text = self._template.render(turns, variables=self._thinking.variables(chat))
-        text = self._thinking.settle(text, chat, grammar is not None or chat.thinking_budget is not None)
+        grammar = self._grammars.for_chat(chat, self._renderer.call_format)
+        text, start = self._renderer.render(chat, steered=grammar is not None or chat.thinking_budget is not None)
         if self._bos_text and text.lstrip().startswith(self._bos_text):
             text = text.lstrip()  # a blank line at the top of a template would hide its BOS, and bring a second
-        return ChatPrompt(self.encode(text), grammar, "reasoning" if ends_open(text) else "turn")
+        tools = () if chat.tool_choice == "none" else offered_tools(chat)
+        return ChatPrompt(self.encode(text), grammar, start, tools, chat.parallel_calls, chat.schema is not None)
 
     def json_grammar(self, schema: Mapping[str, Any]) -> str:
-        return LLMatcher.grammar_from_json_schema(dict(schema))
+        self._needed("response formats")
+        return self._grammars.for_json(schema)
 
     def text_stream(self, stops: Sequence[str] = (), prompt: Sequence[int] = ()) -> TextStream:
         """A decoder for one text that continues `prompt`, or that starts afresh after a control token."""
@@ -110,7 +110,10 @@ class Codec:
         return TextStream(self.piece, stops, starts_text and bool(self.vocabulary and self.vocabulary.leading_space))
 
     def chat_stream(self, prompt: ChatPrompt, stops: Sequence[str] = ()) -> AnswerStream:
-        return AnswerStream(self.piece, prompt, stops, self._needed("chat messages").leading_space)
+        drop_space = self._needed("chat messages").leading_space and prompt.start != "content"
+        call_format = self._renderer.call_format if self._renderer else detect_format("")
+        parser = AnswerParser(prompt, call_format, tuple(self._markers.values()))
+        return AnswerStream(parser, self.piece, self._markers, self.end_tokens, stops, drop_space)
 
     def _needed(self, purpose: str) -> Vocabulary:
         if self.vocabulary is None:

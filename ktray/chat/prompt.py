@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-# Where an answer begins: at a new turn, inside or just after a think block, or in the midst of a message's content.
-Start = Literal["turn", "reasoning", "after_reasoning", "content"]
+from ktray.chat.conversation import Chat, Tool
+
+# Where an answer begins. A continued message puts it in the midst of reasoning or of content.
+Start = Literal["turn", "reasoning", "amid_reasoning", "after_reasoning", "content"]
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,17 @@ class ChatPrompt:
     tokens: Sequence[int]
     grammar: str | None = None  # for llguidance, of what follows any reasoning
     start: Start = "turn"
+    tools: Sequence[Tool] = ()  # that the answer may call
+    parallel_calls: bool = True
+    is_json: bool = False  # unless it calls a tool
 
     @property
     def in_reasoning(self) -> bool:
-        return self.start == "reasoning"
+        return self.start in ("reasoning", "amid_reasoning")
+
+
+def offered_tools(chat: Chat) -> Sequence[Tool]:
+    """A tool that must be called need not be among the others."""
+    chosen = chat.tool_choice
+    unlisted = isinstance(chosen, Tool) and all(tool.name != chosen.name for tool in chat.tools)
+    return (*chat.tools, chosen) if isinstance(chosen, Tool) and unlisted else chat.tools

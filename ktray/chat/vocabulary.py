@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
+from ktray.chat.formats import MARKERS
 from ktray.chat.thinking import THINK_TAGS
 
 
@@ -23,11 +24,11 @@ class Conventions:
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Tokenizer
-    pieces: Sequence[bytes]  # by id, the UTF-8 that a token adds to an answer
+    pieces: Sequence[bytes]  # by id, the UTF-8 that a token adds to the text that parsers and grammars see
     leading_space: bool = False  # encoding puts a space before a text, which is no part of it
     control_tokens: frozenset[int] = frozenset()
 
 
 def added_piece(token: str, control: bool) -> bytes:
-    """Control tokens are hidden, but without its tags a think block could not be told from the answer."""
-    return b"" if control and token not in THINK_TAGS else token.encode()
+    """Control tokens are hidden, but for those by which parsers and grammars know reasoning and calls."""
+    return b"" if control and token not in THINK_TAGS and token not in MARKERS else token.encode()

@@ -7,6 +7,8 @@ import gguf
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from ktray.chat.conversation import Chat, Message
+
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 # Every byte is its own token, with the byte's value as its id; then come these.
@@ -22,6 +24,10 @@ def shared_file(name: str) -> Path:
     if not (SHARED / name).exists():
         pytest.skip(f"needs ../shared/data/{name}")
     return SHARED / name
+
+
+def encode_chat(codec, messages, **options) -> list[int]:
+    return list(codec.prepare_chat(Chat([Message(**message) for message in messages], **options)).tokens)
 
 
 def byte_tokens() -> list[str]:
@@ -46,7 +52,7 @@ def write_folder(folder: Path, tokenizer: Tokenizer | None = None, **config) -> 
     return folder
 
 
-def write_gguf(path: Path, chat_template: str | None = TEMPLATE, **keys) -> Path:
+def write_gguf(path: Path, chat_template: str | None = TEMPLATE, sampling=None, **keys) -> Path:
     """`keys` replace the `tokenizer.ggml.*` keys of the byte tokenizer; None removes one."""
     kinds = gguf.TokenType
     keys = {
@@ -62,6 +68,8 @@ def write_gguf(path: Path, chat_template: str | None = TEMPLATE, **keys) -> Path
     for key, value in keys.items():
         if value is not None:
             adders[type(value)](f"tokenizer.ggml.{key}", value)
+    for key, value in (sampling or {}).items():
+        (writer.add_int32 if isinstance(value, int) else writer.add_float32)(f"general.sampling.{key}", value)
     if chat_template:
         writer.add_chat_template(chat_template)
     writer.write_header_to_file()

@@ -7,9 +7,10 @@ from gguf import TokenType
 from tokenizers import decoders, processors
 
 from ktray.chat.codec import load_codec
+from ktray.chat.conversation import Chat
 from ktray.chat.errors import TextError
 from ktray.errors import ModelError
-from tests.chat.files import BOS, EOS, THINK, byte_tokenizer, byte_tokens, write_folder, write_gguf
+from tests.chat.files import BOS, EOS, THINK, byte_tokenizer, byte_tokens, encode_chat, write_folder, write_gguf
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -50,9 +51,37 @@ def test_ids_beyond_the_tokenizer_add_no_text(make_codec):
 def test_a_model_that_wants_a_bos_gets_exactly_one(make_codec):
     codec = make_codec(add_bos_token=True)
     assert codec.encode("a") == codec.encode("<s>a") == [BOS, *b"a"]
-    assert codec.encode_chat(HELLO) == [BOS, *b"[user]hi[assistant]"]
-    assert make_codec(add_bos_token=True, chat_template="a").encode_chat(HELLO) == [BOS, *b"a"]
-    assert make_codec(add_bos_token=True, chat_template="\n{{ bos_token }}a").encode_chat(HELLO) == [BOS, *b"a"]
+    assert encode_chat(codec, HELLO) == [BOS, *b"[user]hi[assistant]"]
+    assert encode_chat(make_codec(add_bos_token=True, chat_template="a"), HELLO) == [BOS, *b"a"]
+    assert encode_chat(make_codec(add_bos_token=True, chat_template="\n{{ bos_token }}a"), HELLO) == [BOS, *b"a"]
+
+
+def test_the_bos_can_be_left_out(make_codec):
+    assert make_codec(add_bos_token=True).encode("a", add_bos=False) == [*b"a"]
+
+
+def test_half_a_surrogate_pair_becomes_a_replacement_character(make_codec):
+    assert make_codec().encode("a\ud83d") == [*"a\ufffd".encode()]
+
+
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+def test_control_tokens_are_spelt_out_on_request_and_markers_are_shown_to_grammars(tmp_path, form):
+    codec = with_control_tokens(tmp_path, form, ["<|tool_call|>"])
+    assert [*map(codec.piece, [97, BOS, THINK + 1, 999])] == [b"a", b"", b"", b""]
+    assert [*map(codec.spelling, [97, BOS, THINK + 1, 999])] == [b"a", b"<s>", b"<|tool_call|>", b""]
+    assert codec.vocabulary.pieces[THINK + 1] == b"<|tool_call|>"
+
+
+def test_sampling_defaults_are_the_valid_ones_of_the_generation_config(tmp_path):
+    config = {"temperature": 0.6, "top_k": 20.0, "top_p": 1.5, "min_p": "0", "repetition_penalty": True, "other": 1}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    assert load_codec(write_folder(tmp_path)).sampling_defaults == {"temperature": 0.6, "top_k": 20}
+
+
+def test_a_gguf_has_sampling_defaults_too(tmp_path):
+    sampling = {"temp": 0.6, "top_k": 40, "top_p": float("nan"), "min_p": 0.05, "penalty_repeat": 1.1}
+    codec = load_codec(write_gguf(tmp_path / "model.gguf", sampling=sampling))
+    assert codec.sampling_defaults == {"temperature": 0.6, "top_k": 40, "min_p": 0.05, "repetition_penalty": 1.1}
 
 
 def test_a_model_that_wants_no_bos_gets_none(make_codec):
@@ -119,7 +148,12 @@ def test_a_model_without_a_tokenizer_speaks_token_ids(tmp_path, model):
     codec = load_codec(tmp_path if model == "folder" else write_gguf(tmp_path / "model.gguf", model=model))
     assert decode(codec, [5, 1234]) == "5 1234 "
     assert codec.end_tokens == {EOS}
-    for call, argument in [(codec.encode, "a"), (codec.encode_chat, HELLO), (codec.text_stream, ["a"])]:
+    for call, argument in [
+        (codec.encode, "a"),
+        (codec.prepare_chat, Chat([])),
+        (codec.json_grammar, {}),
+        (codec.text_stream, ["a"]),
+    ]:
         with pytest.raises(TextError, match="need a tokenizer"):
             call(argument)
 
@@ -172,11 +206,12 @@ def test_a_folder_with_only_a_sentencepiece_model_is_refused(tmp_path):
         load_codec(tmp_path)
 
 
-def test_serving_a_chat_imports_neither_torch_nor_ray(tmp_path):
+def test_serving_a_chat_imports_no_torch_transformers_or_ray(tmp_path):
     script = (
         "import sys, pathlib, ktray.api.app, ktray.chat.codec as codec\n"
-        f"assert codec.load_codec(pathlib.Path(sys.argv[1])).encode_chat({HELLO})\n"
-        "print([name for name in ('torch', 'ray') if name in sys.modules])"
+        "from ktray.chat.conversation import Chat, Message\n"
+        "assert codec.load_codec(pathlib.Path(sys.argv[1])).prepare_chat(Chat([Message('user', 'hi')], schema={}))\n"
+        "print([name for name in ('torch', 'transformers', 'ray') if name in sys.modules])"
     )
     output = subprocess.check_output([sys.executable, "-c", script, write_folder(tmp_path)], text=True)
     assert output.strip() == "[]"

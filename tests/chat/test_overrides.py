@@ -8,7 +8,7 @@ from ktray.chat.codec import load_codec
 from ktray.chat.overrides import with_portable_overrides
 from ktray.errors import ModelError
 from ktray.settings import Settings
-from tests.chat.files import BOS, EOS, byte_tokenizer, byte_tokens, write_folder, write_gguf
+from tests.chat.files import BOS, EOS, byte_tokenizer, byte_tokens, encode_chat, write_folder, write_gguf
 
 HELLO = [{"role": "user", "content": "hi"}]
 HELLO_TOKENS = [BOS, *b"[user]hi[assistant]"]
@@ -43,7 +43,7 @@ def test_a_bare_tokenizer_keeps_the_template_bos_and_end_tokens_of_the_model(unr
         byte_tokenizer().save(str(folder / "tokenizer.json"))
         source = folder if form == "folder" else folder / "tokenizer.json"
     codec = load(unreadable_model, tokenizer=source)
-    assert codec.encode_chat(HELLO) == HELLO_TOKENS
+    assert encode_chat(codec, HELLO) == HELLO_TOKENS
     assert codec.encode("a") == [BOS, *b"a"]
     assert codec.end_tokens == {7, EOS}
 
@@ -51,7 +51,7 @@ def test_a_bare_tokenizer_keeps_the_template_bos_and_end_tokens_of_the_model(unr
 def test_what_the_new_tokenizer_says_wins_and_its_end_tokens_are_added(unreadable_model, folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": 9}')
     codec = load(unreadable_model, tokenizer=write_folder(folder, chat_template="new", add_bos_token=False))
-    assert codec.encode_chat(HELLO) == [*b"new"]
+    assert encode_chat(codec, HELLO) == [*b"new"]
     assert codec.end_tokens == {7, 9, EOS}
 
 
@@ -64,7 +64,7 @@ def test_a_lone_tokenizer_json_brings_its_bos_to_a_model_without_a_tokenizer(tmp
 
 def test_a_hub_id_gives_its_tokenizer(granite_folder, folder):
     codec = load(folder, tokenizer="ibm-granite/granite-3.1-1b-a400m-instruct")
-    assert codec.encode_chat(HELLO) == load_codec(granite_folder).encode_chat(HELLO)
+    assert encode_chat(codec, HELLO) == encode_chat(load_codec(granite_folder), HELLO)
 
 
 @pytest.mark.parametrize("form", ["folder", "gguf"])
@@ -106,13 +106,13 @@ def test_a_folder_without_a_tokenizer_is_refused(model, folder):
 )
 def test_a_template_file_is_read_as_people_save_it(model, folder, name, content):
     (folder / name).write_bytes(content)
-    assert load(model, chat_template=folder / name).encode_chat(HELLO) == [*"hi\né".encode()]
+    assert encode_chat(load(model, chat_template=folder / name), HELLO) == [*"hi\né".encode()]
 
 
 def test_a_template_may_be_given_itself_and_replaces_a_broken_one(tmp_path):
     model = write_gguf(tmp_path / "model.gguf", chat_template="{% if %}")
     codec = load(model, chat_template="{{ messages[0].content }}" + "x" * 5000)
-    assert codec.encode_chat(HELLO) == [*b"hi", *b"x" * 5000]
+    assert encode_chat(codec, HELLO) == [*b"hi", *b"x" * 5000]
 
 
 @pytest.mark.parametrize("name", ["tempalte.jinja", "chatml", "~nobody-at-all/t.jinja"])
@@ -139,4 +139,4 @@ def test_relative_paths_still_work_from_another_folder(unreadable_model, folder,
     monkeypatch.setenv("HOME", str(folder))
     settings = with_portable_overrides(Settings(model="m", tokenizer="other", chat_template="~/t.jinja"))
     monkeypatch.undo()
-    assert load_codec(unreadable_model, settings).encode_chat(HELLO) == [BOS, *b"2"]
+    assert encode_chat(load_codec(unreadable_model, settings), HELLO) == [BOS, *b"2"]

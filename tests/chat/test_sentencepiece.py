@@ -4,7 +4,8 @@ import pytest
 from transformers import LlamaTokenizer
 from transformers.tokenization_utils_base import generate_merges
 
-from ktray.chat.codec import load_codec
+from ktray.chat.codec import ChatPrompt, load_codec
+from ktray.chat.conversation import Content
 from ktray.weights.gguf_file import read_gguf_metadata
 from tests.chat.files import write_gguf
 from tests.chat.texts import llama_cpp_encoder, mixed_texts, published_vectors
@@ -71,8 +72,8 @@ def test_a_character_in_byte_tokens_is_released_with_its_last_byte(codec):
 def test_the_first_space_is_kept_only_where_a_text_goes_on(codec):
     assert decode(codec.text_stream(prompt=[BOS, HELLO]), [WORLD]) == " world"
     assert decode(codec.text_stream(prompt=[BOS]), [HELLO, WORLD]) == "Hello world"
-    assert decode(codec.chat_stream((), [BOS, HELLO]), [HELLO, WORLD]) == "Hello world"
-    assert decode(codec.chat_stream((), codec.encode("<think>")), [HELLO]) == "<think> Hello"
+    assert codec.chat_stream(ChatPrompt([BOS, HELLO])).push(HELLO) == [Content("Hello")]
+    assert codec.chat_stream(ChatPrompt([BOS, HELLO], start="content")).push(WORLD) == [Content(" world")]
 
 
 def test_there_is_exactly_one_bos(codec):

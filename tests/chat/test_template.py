@@ -1,11 +1,14 @@
+import dataclasses
+
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ktray.chat.codec import load_codec
+from ktray.chat.conversation import Chat, Message, ToolCall
 from ktray.chat.errors import TextError
 from ktray.errors import ModelError
-from ktray.settings import Settings
-from tests.chat.files import byte_tokenizer, shared_file, write_folder
+from tests.chat.chats import WEATHER
+from tests.chat.files import byte_tokenizer, encode_chat, shared_file, write_folder
 
 QUESTION = {"role": "user", "content": 'Is 3 < 5 & "é" 文?\n'}
 CONVERSATIONS = [
@@ -23,10 +26,18 @@ PUBLISHED = [
 ]
 
 
-def assert_renders_as(codec, oracle, conversations):
+def with_oracle(folder, source):
+    oracle = PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=source
+    )
+    oracle.save_pretrained(folder)
+    return load_codec(folder), oracle
+
+
+def assert_renders_as(codec, oracle, conversations, **variables):
     for messages in conversations:
-        expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        assert codec.encode_chat(messages) == expected
+        expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables)
+        assert encode_chat(codec, messages) == expected
 
 
 def test_granite_chats_match_transformers(granite_folder):
@@ -38,54 +49,65 @@ def test_granite_chats_match_transformers(granite_folder):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_templates_match_transformers(tmp_path, name):
     source = shared_file(f"chat-templates/{name}.jinja").read_text()
-    oracle = PreTrainedTokenizerFast(
-        tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=source
-    )
-    oracle.save_pretrained(tmp_path)
-    assert_renders_as(load_codec(tmp_path), oracle, CONVERSATIONS)
+    variables = {"enable_thinking": True} if "R1" in name else {}
+    assert_renders_as(*with_oracle(tmp_path, source), CONVERSATIONS, **variables)
 
 
 def test_smollm_chats_match_transformers(smollm_folder):
     assert_renders_as(load_codec(smollm_folder), AutoTokenizer.from_pretrained(smollm_folder), CONVERSATIONS)
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_force_think_opens_one_block_with_every_published_template(tmp_path, name):
-    settings = Settings(model="m", chat_template=str(shared_file(f"chat-templates/{name}.jinja")), force_think=True)
-    codec = load_codec(write_folder(tmp_path), settings)
-    prompt = codec.encode_chat([QUESTION])
-    text, opening = "".join(map(codec.text_stream().push, prompt)), codec.chat_stream((), prompt).finish()
-    assert (text.count("<think>"), text.count("</think>")) == (1, 0)
-    assert opening.strip() == "<think>"
-    assert text.endswith(opening)
-
-
 @pytest.mark.parametrize(
-    ("template", "force", "prompt", "opening"),
+    "source",
     [
-        ("a", False, "a", ""),
-        ("a<think>{{ '\\n' }}", False, "a<think>\n", "<think>\n"),
-        ("a<think></think>", False, "a<think></think>", ""),
-        ("a<think>", True, "a<think>", "<think>"),
-        ("a<think> </think> ", True, "a<think>\n", "<think>\n"),
-        ("<think>a", True, "<think>a<think>\n", "<think>\n"),
+        "{% for m in messages %}\n  {% generation %}\n{{ m.content }}\n  {% endgeneration %}\n{% continue %}{% endfor %}",
+        "{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}",
+        "{{ messages | tojson }}{{ messages | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}",
+        "{{ strftime_now('%Y') | length }} {{ tools is none }} {{ documents is none }} {{ eos_token }}\n",
     ],
 )
-def test_an_answer_begins_with_the_think_tag_that_ends_its_prompt(tmp_path, template, force, prompt, opening):
-    codec = load_codec(write_folder(tmp_path, chat_template=template), Settings(model="m", force_think=force))
-    tokens = codec.encode_chat([QUESTION])
-    assert tokens == [*prompt.encode()]
-    assert "".join(map(codec.chat_stream((), tokens).push, b"xy")) == opening + "xy"
+def test_the_dialect_is_that_of_transformers(tmp_path, source):
+    assert_renders_as(*with_oracle(tmp_path, source), CONVERSATIONS)
+
+
+@pytest.mark.parametrize("name", ["GLM-4.6", "Qwen-Qwen3-0.6B", "Qwen3-Coder"])
+def test_tools_calls_and_reasoning_match_transformers(tmp_path, name):
+    codec, oracle = with_oracle(tmp_path, shared_file(f"chat-templates/{name}.jinja").read_text())
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Tromsø", "days": 2}}}
+    answer = {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": [call]}
+    expected = oracle.apply_chat_template(
+        [QUESTION, answer, {"role": "tool", "content": "rain"}],
+        tools=[{"type": "function", "function": dataclasses.asdict(WEATHER)}],
+        add_generation_prompt=True,
+        return_dict=False,
+    )
+    calls = [ToolCall("a", "weather", '{"city":"Troms\\u00f8","days":2}')]
+    messages = [Message(**QUESTION), Message("assistant", "Wait.", "Hm.", calls), Message("tool", "rain")]
+    assert codec.prepare_chat(Chat(messages, [WEATHER])).tokens == expected
+
+
+def test_a_template_changes_only_its_own_copy_of_the_data(tmp_path):
+    codec = load_codec(write_folder(tmp_path, chat_template="{% set _ = (seen or []).append(1) %}{{ seen }}"))
+    variables = {"seen": [0]}
+    assert encode_chat(codec, [QUESTION], template_variables=variables) == [*b"[0, 1]"]
+    assert variables == {"seen": [0]}
+
+
+def test_variables_do_not_replace_the_conversation(tmp_path):
+    source = "{{ messages | length }} {{ tools }} {{ add_generation_prompt }} {{ self_ }}"
+    variables = {"messages": [], "tools": [1], "add_generation_prompt": False, "chat_template": "x", "self_": 2}
+    codec = load_codec(write_folder(tmp_path, chat_template=source))
+    assert encode_chat(codec, [QUESTION], template_variables=variables) == [*b"1 None True 2"]
 
 
 def test_the_template_file_wins_over_the_config(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("file")
-    assert load_codec(write_folder(tmp_path)).encode_chat([QUESTION]) == [*b"file"]
+    assert encode_chat(load_codec(write_folder(tmp_path)), [QUESTION]) == [*b"file"]
 
 
 def test_of_several_templates_the_default_is_used(tmp_path):
     templates = [{"name": "rag", "template": "a"}, {"name": "default", "template": "b"}]
-    assert load_codec(write_folder(tmp_path, chat_template=templates)).encode_chat([QUESTION]) == [*b"b"]
+    assert encode_chat(load_codec(write_folder(tmp_path, chat_template=templates)), [QUESTION]) == [*b"b"]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +121,7 @@ def test_of_several_templates_the_default_is_used(tmp_path):
 )
 def test_a_chat_that_cannot_be_rendered_names_the_cause(tmp_path, template, cause):
     with pytest.raises(TextError, match=cause):
-        load_codec(write_folder(tmp_path, chat_template=template)).encode_chat([QUESTION])
+        encode_chat(load_codec(write_folder(tmp_path, chat_template=template)), [QUESTION])
 
 
 def test_a_template_that_does_not_parse_is_refused_at_load(tmp_path):

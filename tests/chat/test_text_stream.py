@@ -29,6 +29,11 @@ def test_the_stop_string_that_starts_first_wins():
     assert run([b"xabc", b"y"], ["b", "abc"]) == ["x", ""]
 
 
+def test_the_stream_names_the_string_that_stopped_it():
+    stream = TextStream([b"xab", b"c"].__getitem__, ["q", "abc"])
+    assert [(stream.push(token), stream.stopped) for token in range(2)] == [("x", None), ("", "abc")]
+
+
 def test_an_empty_stop_string_never_matches():
     assert run([b"a", b"b"], [""]) == ["a", "b", ""]
 

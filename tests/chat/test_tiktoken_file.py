@@ -8,7 +8,7 @@ from ktray.chat.byte_level import spelt_bytes
 from ktray.chat.codec import load_codec
 from ktray.errors import ModelError
 from ktray.weights.gguf_file import read_gguf_metadata
-from tests.chat.files import byte_tokens, write_gguf
+from tests.chat.files import byte_tokens, encode_chat, write_gguf
 from tests.chat.texts import mixed_texts
 
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -33,7 +33,7 @@ def write_kimi_folder(folder, ranked, **config):
 
 def test_added_tokens_keep_their_ids_across_gaps_and_no_code_runs(tmp_path):
     codec = load_codec(write_kimi_folder(tmp_path, [*BYTES, b"bc", b"ab"]))
-    tokens = codec.encode_chat([{"role": "user", "content": "abc é<|tool_call_begin|>"}])
+    tokens = encode_chat(codec, [{"role": "user", "content": "abc é<|tool_call_begin|>"}])
     assert tokens == [*b"a", 256, *" é".encode(), 263, 260]
     assert "".join(map(codec.text_stream().push, [261, *tokens])) == "abc é<|tool_call_begin|>"
     assert codec.end_tokens == {259, 260}

@@ -1,0 +1,231 @@
+"""The parsers, on what models write."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ktray.chat.answer_parser import AnswerParser
+from ktray.chat.conversation import CallArguments, Chat, Content
+from ktray.chat.formats import FORMATS
+from ktray.chat.prompt import ChatPrompt
+from tests.chat.chats import QUESTION, TOOLS, Answer, deepseek, joined, published, read, stand_in
+
+OSLO = ("weather", {"city": "Oslo", "days": 2})
+CALLS = [OSLO, ("clock", {})]
+WRITTEN = {
+    "deepseek-r1": deepseek(
+        '<tool calls begin><tool call begin>function<tool sep>weather\n```json\n{"city": "Oslo", "days": 2}\n```'
+        "<tool call end>\n<tool call begin>function<tool sep>clock\n```json\n{}\n```<tool call end><tool calls end>"
+    ),
+    "deepseek-v3.1": deepseek(
+        '<tool calls begin><tool call begin>weather<tool sep>{"city": "Oslo", "days": 2}<tool call end>'
+        "<tool call begin>clock<tool sep>{}<tool call end><tool calls end>"
+    ),
+    "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>"
+    '{"city": "Oslo", "days": 2}<|tool_call_end|><|tool_call_begin|>functions.clock:1<|tool_call_argument_begin|>{}'
+    "<|tool_call_end|><|tool_calls_section_end|>",
+    "glm": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n<arg_key>days</arg_key>\n"
+    "<arg_value>2</arg_value>\n</tool_call>\n<tool_call>clock\n</tool_call>",
+    "qwen3-coder": "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n2\n"
+    "</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+    "granite": '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}, '
+    '{"name": "clock", "arguments": {}}]',
+    "hermes": '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>',
+}
+every_format = pytest.mark.parametrize("name", FORMATS)
+repeatable = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+
+TEXTS = st.lists(st.sampled_from([*'a1 \n"\\<>/{}文🚀', "</", "null", "</think>", "<tool_call>"])).map("".join)
+WRITES = st.fixed_dictionaries(
+    {"text": TEXTS},
+    optional={
+        "append": st.booleans(),
+        "owner": st.none() | TEXTS.filter(lambda text: text.strip() != "null"),
+        "lines": st.lists(st.integers() | st.floats(allow_nan=False, allow_infinity=False), max_size=3),
+    },
+)
+
+
+def parse(name, chunks, start="turn", cut_short=False):
+    parser = AnswerParser(ChatPrompt([], start=start, tools=TOOLS), FORMATS[name], FORMATS[name].markers[::2])
+    return joined([*(part for chunk in chunks for part in parser.feed(chunk)), *parser.finish(cut_short)])
+
+
+def cut(data, text):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=12)))
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+@every_format
+def test_parallel_calls_follow_reasoning_and_content(name):
+    text = f"<think>\nhm\n</think>\n\nLet me see.\n\n{WRITTEN[name]}\n"
+    assert read(stand_in(name), text, TOOLS) == Answer("Let me see.", CALLS, "hm")
+    assert FORMATS[name].layout.render(CALLS) == WRITTEN[name]
+
+
+@every_format
+@repeatable
+@given(st.data(), st.lists(WRITES, min_size=1, max_size=3))
+def test_any_arguments_are_read_back_wherever_the_text_is_cut(name, data, values):
+    calls = [("write_file", arguments) for arguments in values]
+    text = f"\n<think>a <b\n</think>\nc <d\n{FORMATS[name].layout.render(calls)}"
+    assert parse(name, cut(data, text)) == parse(name, text) == Answer("c <d", calls, "a <b")
+
+
+@every_format
+@repeatable
+@given(st.data(), st.sampled_from(["turn", "reasoning", "content"]), st.booleans())
+def test_damaged_text_parses_the_same_wherever_it_is_cut(name, data, start, cut_short):
+    text = data.draw(st.sampled_from(["", "<think> a</think>\n", "a </think> b "])) + WRITTEN[name]
+    for _ in range(data.draw(st.integers(0, 3))):
+        at, length = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from([0, 1, 5, 500]))
+        text = (
+            text[:at] + data.draw(st.sampled_from(["", *' \n"\\<{[,x', *FORMATS[name].markers])) + text[at + length :]
+        )
+    whole = parse(name, [text], start, cut_short)
+    assert parse(name, cut(data, text), start, cut_short) == parse(name, text, start, cut_short) == whole
+    assert all(isinstance(arguments, dict) for _, arguments in whole.calls[: -1 if cut_short else None])
+
+
+@every_format
+def test_an_end_token_completes_the_arguments_and_a_limit_does_not(name):
+    text = WRITTEN[name].partition("lo")[0]
+    assert read(stand_in(name), text, TOOLS) == Answer(calls=[("weather", {"city": "Os"})])
+    assert read(stand_in(name), text, TOOLS, ended=False) == Answer(calls=[("weather", '{"city": "Os')])
+    assert read(stand_in(name), FORMATS[name].layout.render([OSLO])[:-1], TOOLS, ended=False) == Answer(calls=[OSLO])
+
+
+@every_format
+@pytest.mark.parametrize("key", ["text", "owner"])
+def test_a_long_string_streams(name, key):
+    parser = AnswerParser(ChatPrompt([], tools=TOOLS), FORMATS[name], ())
+    parser.feed(FORMATS[name].layout.render([("write_file", {key: "one two $"})]).partition("$")[0])
+    assert parser.feed("three\t") == [CallArguments("three\\t")]
+
+
+@every_format
+def test_stop_strings_end_content_and_spare_calls(name):
+    stops = ["\n", "Oslo", '"', "tool", "see. "]
+    assert read(stand_in(name), f"Let me see.\n{WRITTEN[name]}", TOOLS, stops=stops) == Answer("Let me see.", CALLS)
+    assert read(stand_in(name), f"In Oslo\n{WRITTEN[name]}", TOOLS, stops=stops) == Answer("In ")
+
+
+@every_format
+def test_one_call_is_kept_where_parallel_calls_are_off(name):
+    assert read(stand_in(name), WRITTEN[name], TOOLS, parallel_calls=False) == Answer(calls=[OSLO])
+
+
+@every_format
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS, "tool_choice": "none"}])
+def test_nothing_is_a_call_without_tools_to_call(name, options):
+    answer = read(stand_in(name), WRITTEN[name], **options)
+    assert not answer.calls
+    assert "Oslo" in answer.content
+    assert not any(marker in answer.content for marker in FORMATS[name].markers)
+
+
+@every_format
+def test_stray_control_markers_stay_out_of_content_and_reasoning(name):
+    markers = "".join(FORMATS[name].markers[::-1])
+    assert read(stand_in(name), f"<think>a{markers}</think>b {markers}?!", TOOLS) == Answer("b ?!", reasoning="a")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", "Write <tool_call> and then JSON. "),
+        ("hermes", '<tool_call>\n{"name": 5, "arguments": {}}\n</tool_call>'),
+        ("hermes", '<tool_call>\n{"name": "clock", "arguments": [1]}\n</tool_call>'),
+        ("hermes", '<tool_call>\n{"name": "clo'),
+        ("hermes", '<tool_call>{"a": ' + "[" * 500),
+        ("glm", "Use `<tool_call>` and `</tool_call>`."),
+        ("glm", "<tool_call>weather\nOslo"),
+        ("qwen3-coder", "<tool_call>\n<function=>\n</function>"),
+        ("granite", '[{"name": "Marit", "arguments": {}}]'),
+        ("granite", " [1] is a footnote."),
+        ("kimi", "<|tool_call_begin|>functions.clock:0<|tool_call_argument_begin|>now<|tool_call_end|>"),
+    ],
+)
+def test_what_is_no_call_loses_no_text(name, text):
+    parser = AnswerParser(ChatPrompt([], tools=TOOLS), FORMATS[name], ())
+    assert joined([*(part for character in text for part in parser.feed(character)), *parser.finish(False)]) == Answer(
+        text
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", '<tool_call>{"arguments":{"city":"Oslo","days":2},"name":"weather"}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "weather", "parameters": {"city": "Oslo", "days": 2,}, "id": 1}'),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Oslo", "days": 2}\n</tool_call>'),
+        ("hermes", f'<tool_call>{{"name": "weather", "arguments": {json.dumps(json.dumps(OSLO[1]))}}}</tool_call>'),
+        ("granite", '<tool_call>[{"arguments": {"city": "Oslo", "days": 2}, "name": "weather"}]'),
+        ("granite", '\n[{"name": "weather", "city": "Oslo", "days": 2}]'),
+        ("granite", '{"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo", "days": 2}}}'),
+        ("qwen3-coder", "<function=weather><parameter=city>Oslo</parameter><parameter=days> 2 </parameter></function>"),
+        ("glm", WRITTEN["glm"].replace("\n", "").partition("</tool_call>")[0]),
+        ("kimi", '<|tool_call_begin|> weather:12 <|tool_call_argument_begin|> {"city":"Oslo","days":2}'),
+    ],
+)
+def test_the_liberties_that_models_take_are_understood(name, text):
+    assert read(stand_in(name), text, TOOLS) == Answer(calls=[OSLO])
+
+
+def test_broken_json_is_mended_or_else_closed():
+    def answer(arguments):
+        return read(stand_in("hermes"), f'<tool_call>{{"name": "other", "arguments": {arguments}}}</tool_call>', TOOLS)
+
+    assert answer('{"a": "x\n\\d\\u00e9\\u0", "b": [None,]}').calls == [("other", {"a": "x\n\\dé\\u0", "b": [None]})]
+    assert answer('{"a": [1, oops]}') == Answer(", oops]}}", [("other", {"a": [1]})])
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("text", "12", "12"),
+        ("text", "\n  a\n", "\n  a\n"),
+        ("text", "", ""),
+        ("append", "True", True),
+        ("append", "perhaps", "perhaps"),
+        ("owner", "None", None),
+        ("owner", "12", "12"),
+        ("lines", "[1,\n 2.5]", [1, 2.5]),
+        ("lines", "[NaN]", "[NaN]"),
+        ("unknown", '{"a": 1}', {"a": 1}),
+        ("unknown", "{a}", "{a}"),
+    ],
+)
+def test_a_tagged_value_has_the_type_of_its_schema(key, text, value):
+    written = f"<tool_call>\n<function=write_file>\n<parameter={key}>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert read(stand_in("qwen3-coder"), written, TOOLS).calls == [("write_file", {key: value})]
+
+
+def test_half_a_surrogate_pair_stays_escaped():
+    parser = AnswerParser(ChatPrompt([], tools=TOOLS), FORMATS["hermes"], ())
+    _, arguments = parser.feed(r'<tool_call>{"arguments": {"a": "\ud83d"}, "name": "clock"}')
+    assert arguments == CallArguments(r'{"a": "\ud83d"}')
+
+
+def test_text_after_a_call_is_content():
+    assert read(stand_in("hermes"), f"One.\n{WRITTEN['hermes']}\nTwo.\n", TOOLS) == Answer("One.\nTwo.\n", CALLS)
+
+
+def test_json_under_a_schema_may_quote_a_call():
+    text = json.dumps({"example": "<tool_call>clock</tool_call>"})
+    assert read(stand_in("glm"), text, TOOLS, schema={}) == Answer(text)
+    assert read(stand_in("glm"), f"\n{WRITTEN['glm']}", TOOLS, schema={}) == Answer(calls=CALLS)
+
+
+def test_the_streams_of_one_prompt_are_independent():
+    codec = stand_in("hermes")
+    prompt = codec.prepare_chat(Chat([QUESTION], TOOLS))
+    first, second = codec.chat_stream(prompt), codec.chat_stream(prompt)
+    assert (first.push(*codec.encode("<tool_call>")), second.push(97)) == ([], [Content("a")])
+
+
+def test_granites_own_tokens_are_read():
+    assert read(published("granite"), WRITTEN["granite"], TOOLS) == Answer(calls=CALLS)
