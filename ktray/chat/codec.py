@@ -38,7 +38,7 @@ class Codec:
     """
 
     def __init__(self, conventions: Conventions, vocabulary: Vocabulary | None, force_think: bool = False) -> None:
-        self.end_tokens = conventions.end_tokens
+        self.end_tokens, self.named_tokens = conventions.end_tokens, conventions.named_tokens
         self.vocabulary, self.sampling_defaults = vocabulary, conventions.sampling
         self.template_source = conventions.chat_template if vocabulary else None
         self.can_reason = False
@@ -95,7 +95,7 @@ class Codec:
         text, start = self._renderer.render(chat, steered=grammar is not None or chat.thinking_budget is not None)
         if self._bos_text and text.lstrip().startswith(self._bos_text):
             text = text.lstrip()  # a blank line at the top of a template would hide its BOS, and bring a second
-        tools = () if chat.tool_choice == "none" else offered_tools(chat)
+        tools = offered_tools(chat)
         return ChatPrompt(self.encode(text), grammar, start, tools, chat.parallel_calls, chat.schema is not None)
 
     def json_grammar(self, schema: Mapping[str, Any]) -> str:

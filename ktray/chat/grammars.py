@@ -10,7 +10,8 @@ from ktray.chat.calls.schemas import Schema, attempts
 from ktray.chat.conversation import Chat, Tool
 from ktray.chat.errors import TextError
 from ktray.chat.grammar_tokenizer import grammar_tokenizer
-from ktray.chat.lark import Lark, either, fault, json_value, literal, without
+from ktray.chat.lark import Lark, either, fault, json_value, literal
+from ktray.chat.prompt import offered_tools
 from ktray.chat.vocabulary import Vocabulary
 
 _GAP = r"/[ \n]{1,2}/?"  # models leave a blank line after their reasoning
@@ -34,7 +35,7 @@ class Grammars:
 
     def for_chat(self, chat: Chat, call_format: CallFormat) -> str | None:
         choice, lark = chat.tool_choice, Lark()
-        tools = [choice] if isinstance(choice, Tool) else () if choice == "none" else chat.tools
+        tools = [choice] if isinstance(choice, Tool) else offered_tools(chat)
         if choice == "required" and not tools:
             raise TextError("a tool call is required, but there are no tools", "tools")
         if choice not in ("auto", "none"):
@@ -48,8 +49,6 @@ class Grammars:
             start = (
                 f"{_GAP} ({json_value(chat.schema)} | {_calls(lark, call_format.layout, tools, chat.parallel_calls)})"
             )
-        elif choice == "none" and chat.tools:  # they stay in the prompt, so that its cached prefix still serves
-            start = lark.terminal(f"/(?s:.+)/ & {without(*call_format.openers)}") + "?"
         else:
             return None
         grammar = lark.grammar(start)

@@ -51,9 +51,9 @@ def either(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
 
 
-def without(*texts: str) -> str:
-    """For a terminal: text that holds none of `texts`."""
-    return f"{ANY_TEXT} & ~({ANY_TEXT} {either(map(literal, texts))} {ANY_TEXT})"
+def without(text: str) -> str:
+    """For a terminal: anything that does not hold `text`."""
+    return f"{ANY_TEXT} & ~({ANY_TEXT} {literal(text)} {ANY_TEXT})"
 
 
 def json_value(schema: Mapping[str, Any], lenient: bool = False) -> str:

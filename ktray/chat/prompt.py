@@ -25,7 +25,10 @@ class ChatPrompt:
 
 
 def offered_tools(chat: Chat) -> Sequence[Tool]:
-    """A tool that must be called need not be among the others."""
-    chosen = chat.tool_choice
-    unlisted = isinstance(chosen, Tool) and all(tool.name != chosen.name for tool in chat.tools)
-    return (*chat.tools, chosen) if isinstance(chosen, Tool) and unlisted else chat.tools
+    """Those that the prompt shows and the answer is searched for."""
+    match chat.tool_choice:
+        case "none":  # a model that sees tools and is denied their syntax writes a garbled call, not an answer
+            return ()
+        case Tool() as chosen if all(tool.name != chosen.name for tool in chat.tools):
+            return (*chat.tools, chosen)
+    return chat.tools

@@ -118,9 +118,17 @@ def test_each_choice_of_tools_allows_what_it_says(name):
     assert allowed(tool_choice="required") == [0, 1, 2]
     assert allowed(tool_choice="required", parallel_calls=False, schema={}) == [0, 1]
     assert allowed(tool_choice=WEATHER) == [0]
-    assert allowed(tool_choice="none") == [4, 5]
     assert allowed(tool_choice="none", schema={"type": "object"}) == [4]
     assert allowed(schema={"type": "object"}) == [0, 1, 2, 4]
+
+
+def test_a_long_limit_on_a_tagged_string_does_not_exhaust_the_lexer():
+    codec, limited = stand_in("glm"), {"type": "string", "maxLength": 100_000}
+    tools = [Tool("save", parameters={"properties": {"a": {"type": "string"}, "b": limited}})]
+    state = matcher(codec, codec.prepare_chat(Chat([QUESTION], tools, "required")).grammar)
+    for token in codec.encode(FORMATS["glm"].layout.render([("save", {"a": "x", "b": "y < z\n" * 100})])):
+        assert state.compute_logit_bias()[token], state.get_error()
+        state.consume_token(token)
 
 
 def test_whitespace_is_bounded_whatever_the_schema_asks():

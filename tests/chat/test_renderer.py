@@ -52,7 +52,7 @@ def test_tools_and_their_schemas_reach_the_prompt_once(name, model, messages):
     text = prompt_text(model(name), messages, TOOLS)
     assert_in_order(text, "weather", "The forecast for a city", "In its own tongue", "write_file", "clock", "Well?")
     assert "integer" in text
-    assert prompt_text(model(name), messages, TOOLS, tool_choice="none").startswith(text)
+    assert prompt_text(model(name), messages, TOOLS, tool_choice="none") == prompt_text(model(name), messages)
 
 
 @every_format

@@ -60,7 +60,7 @@ def test_smollm_chats_match_transformers(smollm_folder):
 @pytest.mark.parametrize(
     "source",
     [
-        "{% for m in messages %}\n  {% generation %}\n{{ m.content }}\n  {% endgeneration %}\n{% continue %}{% endfor %}",
+        "{% for m in messages %}\n  {% generation %}\n{{ m.content }}{% endgeneration %}\n{% continue %}{% endfor %}",
         "{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}",
         "{{ messages | tojson }}{{ messages | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}",
         "{{ strftime_now('%Y') | length }} {{ tools is none }} {{ documents is none }} {{ eos_token }}\n",

@@ -14,6 +14,9 @@ from ktray.chat.calls.schemas import Schema, properties, required, standalone, t
 from ktray.chat.lark import ANY_TEXT, Lark, either, json_value, literal, without
 from ktray.chat.reader import Reader, Reading
 
+# Counting costs the lexer states for each character, and after some thousands it gives up in mid-answer.
+_LONGEST_COUNTED = 512
+
 
 @dataclass(frozen=True)
 class Tags:
@@ -89,9 +92,11 @@ def _spellings(value: Any) -> list[str]:
 
 
 def _string_limits(schema: Schema) -> Iterator[str]:
-    least, most = (value if type(value := schema.get(key)) is int else None for key in ("minLength", "maxLength"))
-    if least or most is not None:
-        yield f"/(?s:.{{{least or 0},{'' if most is None else most}}})/"
+    least, most = schema.get("minLength"), schema.get("maxLength")
+    least = min(least, _LONGEST_COUNTED) if type(least) is int else 0
+    most = most if type(most) is int and most <= _LONGEST_COUNTED else ""
+    if least or most != "":
+        yield f"/(?s:.{{{least},{most}}})/"
     if isinstance(pattern := schema.get("pattern"), str):
         before = "" if pattern.startswith("^") else ANY_TEXT
         after = "" if re.search(r"(?<!\\)\$\Z", pattern) else ANY_TEXT
