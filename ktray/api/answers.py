@@ -46,7 +46,7 @@ class Reader(Protocol):
 
     def push(self, token: int) -> list[Part]: ...
 
-    def finish(self) -> list[Part]: ...
+    def finish(self, cut_short: bool) -> list[Part]: ...
 
 
 class Choice:
@@ -69,7 +69,8 @@ class Choice:
                 tokens, finish = tokens[:count], "stop"
                 break
         if finish:
-            parts += reader.finish()
+            parts += reader.finish(cut_short=finish == "length")
+            finish = "stop" if reader.stopped else finish
         self._has_called = self._has_called or any(isinstance(part, CallStart) for part in parts)
         if finish == "stop" and self._has_called:
             finish = "tool_calls"

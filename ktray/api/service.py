@@ -136,7 +136,7 @@ class _PlainReader:
     def push(self, token: int) -> list[Part]:
         return [Content(text)] if (text := self._text.push(token)) else []
 
-    def finish(self) -> list[Part]:
+    def finish(self, cut_short: bool) -> list[Part]:
         return [Content(text)] if (text := self._text.finish()) else []
 
 

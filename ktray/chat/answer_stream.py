@@ -1,6 +1,6 @@
 """Turns the tokens of a chat's answer into its parts, with work per token that does not grow with the answer."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ktray.chat.answer_parser import AnswerParser
 from ktray.chat.conversation import CallStart, Content, Part
@@ -15,13 +15,11 @@ class AnswerStream:
         parser: AnswerParser,
         piece: Callable[[int], bytes],
         markers: Mapping[int, str],
-        end_tokens: Collection[int],
         stops: Sequence[str],
         drop_space: bool,
     ) -> None:
-        self._parser, self._piece, self._markers, self._end_tokens = parser, piece, markers, end_tokens
+        self._parser, self._piece, self._markers = parser, piece, markers
         self._decoder, self._stops = Decoder(drop_space), StopFilter(stops)
-        self._cut_short = True
 
     @property
     def stopped(self) -> str | None:
@@ -29,14 +27,13 @@ class AnswerStream:
         return self._stops.stopped
 
     def push(self, token: int) -> list[Part]:
-        """Takes the end token too: without it, the answer counts as cut short."""
-        self._cut_short = token not in self._end_tokens
         shown = token in self._markers and self._parser.wants_markers
         piece = self._markers[token].encode() if shown else self._piece(token)
         return self._release(self._parser.feed(self._decoder.push(piece)))
 
-    def finish(self) -> list[Part]:
-        return self._release(self._parser.finish(self._cut_short)) + _content(self._stops.flush())
+    def finish(self, cut_short: bool) -> list[Part]:
+        """`cut_short` unless the model ended the answer itself."""
+        return self._release(self._parser.finish(cut_short)) + _content(self._stops.flush())
 
     def _release(self, parts: list[Part]) -> list[Part]:
         released: list[Part] = []

@@ -113,7 +113,7 @@ class Codec:
         drop_space = self._needed("chat messages").leading_space and prompt.start != "content"
         call_format = self._renderer.call_format if self._renderer else detect_format("")
         parser = AnswerParser(prompt, call_format, tuple(self._markers.values()))
-        return AnswerStream(parser, self.piece, self._markers, self.end_tokens, stops, drop_space)
+        return AnswerStream(parser, self.piece, self._markers, stops, drop_space)
 
     def _needed(self, purpose: str) -> Vocabulary:
         if self.vocabulary is None:

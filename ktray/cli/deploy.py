@@ -87,6 +87,7 @@ def _follow(events: Iterator[Event], name: str) -> None:
                     for number in tasks.values():
                         bars.update(number, completed=1)
                     bars.stop()
+                    console.print(f"Chat and status: {url}/")
                     print(f"Serving {name} at {url}/v1", flush=True)
                 case StartFailure(cause):
                     raise KtrayError(cause)

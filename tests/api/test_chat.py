@@ -78,6 +78,12 @@ def test_wherever_the_limit_falls_a_stream_joins_to_the_whole_answer(agent):
         assert "\ufffd" not in str(whole)
 
 
+def test_a_call_that_the_model_leaves_open_is_closed_unless_the_limit_ended_it(agent):
+    for reason, arguments in [("stop", '{"city": "Oslo"}'), ("length", '{"city": "Oslo"')]:
+        agent.says('<tool_call>{"name": "weather", "arguments": {"city": "Oslo"', reason=reason)
+        assert create(agent, tools=TOOLS).choices[0].message.tool_calls[0].function.arguments == arguments
+
+
 def test_n_choices_have_their_own_seeds_and_count_the_prompt_once(server):
     server.engine.script = lambda request: [Output((65 + len(server.engine.requests),)), Output((33,), "length")]
     answer = create(server, n=3, seed=4)

@@ -128,7 +128,8 @@ def joined(parts):
 
 def read_tokens(codec, prompt, tokens, stops=()):
     stream = codec.chat_stream(prompt, stops)
-    return joined([*(part for token in tokens for part in stream.push(token)), *stream.finish()])
+    parts = [part for token in tokens for part in stream.push(token)]
+    return joined(parts + stream.finish(cut_short=not codec.end_tokens & {*tokens[-1:]}))
 
 
 def read(codec, text, *tools, stops=(), ended=True, **options):

@@ -42,7 +42,7 @@ def test_every_limit_gives_a_beginning_of_the_whole_answer():
     contents = []
     for limit in range(len(tokens) + 1):
         stream = codec.chat_stream(prompt, ["文b"])
-        parts = [part for token in tokens[:limit] for part in stream.push(token)] + stream.finish()
+        parts = [part for token in tokens[:limit] for part in stream.push(token)] + stream.finish(cut_short=True)
         contents.append(("".join(part.text for part in parts), stream.stopped))
     texts = ["", "文", "文 🚀", "文 🚀é", "文 🚀é文", "文 🚀é文a", "文 🚀é文a文"]
     assert [*dict.fromkeys(contents)] == [*((text, None) for text in texts), ("文 🚀é文a", "文b")]

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, with vLLM's fields."""
+"""The tokenizer's routes, with vLLM's fields."""
 
 from pydantic import Field
 
@@ -35,6 +35,16 @@ def _detokenize(service: Service, request: DetokenizeRequest) -> Json:
     return {"prompt": service.spell(request.tokens)}
 
 
+def _describe(service: Service, _: None) -> Json:
+    """The special tokens and the chat template, so that lm-eval needs no tokenizer of its own."""
+    return {**service.codec.named_tokens, "chat_template": service.codec.template_source}
+
+
 PROTOCOL = Protocol(
-    [Route("/tokenize", _tokenize, TokenizeRequest), Route("/detokenize", _detokenize, DetokenizeRequest)], error_body
+    [
+        Route("/tokenize", _tokenize, TokenizeRequest),
+        Route("/detokenize", _detokenize, DetokenizeRequest),
+        Route("/tokenizer_info", _describe),
+    ],
+    error_body,
 )

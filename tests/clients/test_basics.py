@@ -6,18 +6,11 @@ import json
 import openai
 import pytest
 
-from tests.support.granite import GRANITE, granite_folder
-from tests.support.server import Server, get_json, wait_until
+from tests.clients.conftest import CONTEXT
+from tests.support.granite import GRANITE
+from tests.support.server import get_json, wait_until
 
-CONTEXT = 4096
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
-
-
-@pytest.fixture(scope="module")
-def server():
-    granite_folder()
-    with Server(GRANITE, "--context-length", CONTEXT) as server:
-        yield server.wait_until_ready()
 
 
 def test_chat_gives_a_sensible_answer_streamed_or_not(server):
@@ -71,14 +64,30 @@ def test_a_prompt_that_is_too_long_is_refused_with_both_lengths(server):
     assert server.client.completions.create(model=GRANITE, prompt="Hi", max_tokens=1).usage.completion_tokens == 1
 
 
+def begin(server, **body):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", "/v1/completions", json.dumps({"ignore_eos": True} | body))
+    return connection
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_disconnect_cancels_the_request(server, stream):
     server.wait_until_idle()
     before = server.stats()["decode_tokens"]
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
-    body = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": stream}
-    connection.request("POST", "/v1/completions", json.dumps(body))
+    connection = begin(server, prompt="Once", max_tokens=4000, stream=stream)
     wait_until(lambda: server.stats()["decode_tokens"] > before + 2)
     connection.close()
     server.wait_until_idle()
     assert server.stats()["decode_tokens"] < before + 3000
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_disconnect_frees_prompts_that_are_queued_or_half_computed(server, stream):
+    """Nine of them do not fit the pool at once. What was computed stays cached, and shows how far they came."""
+    server.wait_until_idle()
+    before = server.stats()["cache"]["on_device"]
+    connection = begin(server, prompt=[[100 + 10 * stream + i] * 4000 for i in range(9)], stream=stream)
+    wait_until(lambda: (stats := server.stats())["running"] and stats["waiting"])
+    connection.close()
+    server.wait_until_idle()
+    assert 16 * (server.stats()["cache"]["on_device"] - before) < 4000
