@@ -15,6 +15,10 @@ class PlanError(KtrayError):
     """The settings do not fit the model or the hardware."""
 
 
+class RequestError(KtrayError):
+    """One request cannot be served, or cannot go on. Others are not affected."""
+
+
 class UnavailableError(KtrayError):
     """The engine cannot serve: one of its parts has died or stopped answering."""
 

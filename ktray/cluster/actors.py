@@ -22,12 +22,13 @@ from ktray.experts.calls import ExpertAnswer, ExpertCall
 from ktray.experts.relay import Relay
 from ktray.experts.shard import ExpertShard
 from ktray.experts.slices import SliceFile
+from ktray.messages.extras import Guidance
 from ktray.messages.progress import Note, Progress
 from ktray.messages.rates import Rates
 from ktray.messages.step import StepPlan, StepResult
 from ktray.planner.plan import DeploymentPlan
 
-DEVICE_THREAD, PAGE_THREAD = "device", "pages"  # a stage's concurrency groups
+DEVICE_THREAD, PAGE_THREAD, GUIDE_THREADS = "device", "pages", "guides"  # a stage's concurrency groups
 
 
 class ShardActor(MailboxHolder):
@@ -153,6 +154,14 @@ class StageActor(MailboxHolder):
     @ray.method(concurrency_group=PAGE_THREAD)
     def put_pages(self, pages: Sequence[int], records: np.ndarray) -> None:
         self._stage.pages.put(pages, records)
+
+    @ray.method(concurrency_group=GUIDE_THREADS)
+    def open_guide(self, guidance: Guidance) -> str | None:
+        return self._stage.sampler.guides.open(guidance)
+
+    @ray.method(concurrency_group=GUIDE_THREADS)
+    def close_guide(self, guide: int) -> None:
+        self._stage.sampler.guides.close(guide)
 
     def gpu_bytes(self) -> int:
         import torch

@@ -2,28 +2,33 @@
 
 import asyncio
 from collections.abc import Awaitable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
 from ray.util.placement_group import remove_placement_group
 
-from ktray.cluster.actors import DEVICE_THREAD, PAGE_THREAD, ShardActor, StageActor
+from ktray.cluster.actors import DEVICE_THREAD, GUIDE_THREADS, PAGE_THREAD, ShardActor, StageActor
 from ktray.cluster.failures import answer_of
 from ktray.cluster.placement import inside, plan_for, reserve
 from ktray.cluster.prefix_cache import DISK, DISK_OPTIONS, DiskActor, KVCacheManager, copier_for, weight_files
 from ktray.cluster.reporter import Reporter
 from ktray.cluster.stage_client import StageClient
 from ktray.errors import UnavailableError
+from ktray.exchange.steps import result_fits
 from ktray.messages.generation import EngineStats
 from ktray.messages.pages import PageGrant, PageOrder
 from ktray.messages.progress import Note, Progress
 from ktray.messages.rates import slowest, together
 from ktray.messages.step import StepCost, StepPlan, StepResult
 from ktray.scheduler.engine import Engine
+from ktray.scheduler.guide_keeper import GuideCalls
 from ktray.settings import Settings
 from ktray.weights.locate import is_hub_id
 
 _WATCH_SECONDS = 2
+_COMPILERS = 4  # so that a large grammar holds up no small one
 
 
 class Replica:
@@ -69,7 +74,7 @@ class Replica:
             weights = await weight_files(plan, self._group)
             disk = self._spawn(DISK, DiskActor, plan, weights, self._report, **DISK_OPTIONS)
         # A thread for each step that may come as a call, and one for other calls.
-        groups = {DEVICE_THREAD: 1, PAGE_THREAD: 1}
+        groups = {DEVICE_THREAD: 1, PAGE_THREAD: 1, GUIDE_THREADS: _COMPILERS}
         threads = {"max_concurrency": plan.steps_in_flight + 1, "concurrency_groups": groups}
         self._stages = [self._spawn(f"stage {i}", StageActor, plan, i, **threads) for i in range(len(plan.stages))]
         self._shards = [
@@ -90,7 +95,8 @@ class Replica:
         await asyncio.gather(*(client.connect(plan) for client in self._clients))
         await self._call_all([*self.actors.values()], "__ray_ready__")
         copier = copier_for(plan, {self._names[stage]: stage for stage in self._stages}, disk, self._report)
-        self.engine = Engine(plan, self._run_step, self._order_pages, copier)
+        guides = GuideCalls(partial(self._call_last_stage, "open_guide"), partial(self._call_last_stage, "close_guide"))
+        self.engine = Engine(plan, self._run_step, self._order_pages, copier, guides)
         self._watchers = [
             asyncio.create_task(self._watch(actor)) for actor in self.actors.values() if actor is not disk
         ]
@@ -115,6 +121,9 @@ class Replica:
     async def _call_all(self, actors: list[Any], method: str, *arguments: Any) -> list[Any]:
         return await asyncio.gather(*(answer_of(self._names[a], getattr(a, method).remote(*arguments)) for a in actors))
 
+    async def _call_last_stage(self, method: str, *arguments: Any) -> Any:
+        return (await self._call_all(self._stages[-1:], method, *arguments))[0]
+
     def _run_step(self, plan: StepPlan) -> Awaitable[StepResult]:
         """Every stage gets the plan at once. One that needs the previous stage's object is held back by Ray."""
         data, residual = plan.encode(), None
@@ -122,7 +131,7 @@ class Replica:
         sampled = [] if self._linked[-1] else [self._results[step] for step in plan.source_steps]
         for client, stage, linked in zip(self._clients, self.plan.stages, self._linked, strict=True):
             if client is self._clients[-1]:
-                gives_object = not linked
+                gives_object = not (linked and result_fits(plan))
             else:
                 gives_object = plan.hands_over_at(stage.layers.stop) and not (linked and plan.is_decode)
             if residual or sampled or gives_object or not client.can_post(data):
@@ -157,4 +166,4 @@ class Replica:
 
 async def _combine(calls: list[Awaitable[StepResult]]) -> StepResult:
     results = await asyncio.gather(*calls)
-    return StepResult(results[-1].tokens, sum((result.cost for result in results), StepCost()))
+    return replace(results[-1], cost=sum((result.cost for result in results), StepCost()))

@@ -10,10 +10,13 @@ import numpy as np
 
 from ktray.exchange.link import Link, link_layout
 from ktray.exchange.mailbox import Layout, Mailbox
-from ktray.messages.step import StepResult
+from ktray.messages.extras import MAX_ERROR_BYTES
+from ktray.messages.step import StepPlan, StepResult
 
 MAX_PLAN_BYTES = 256 << 10  # the page numbers of a million tokens
-_MAX_RESULT_BYTES = 8 << 10  # a token for each of the most sequences that the settings allow
+_MAX_RESULT_BYTES = 128 << 10
+_PLAIN_RESULT_BYTES = 8 << 10  # a token for each of the most sequences that the settings allow
+_REPORT_BYTES = MAX_ERROR_BYTES + 256  # with what pickle adds, but without the log-probabilities
 _HEADER = struct.Struct("qq")  # the step plus one, and the length
 
 
@@ -24,6 +27,12 @@ def channel_layouts(steps_in_flight: int) -> list[Layout]:
         replace(link_layout(sender, "uint8", (_HEADER.size + size,)), patience=math.inf) for sender, size in ends
     ]
     return [layout for layout in layouts for _ in range(steps_in_flight)]
+
+
+def result_fits(plan: StepPlan) -> bool:
+    """Whether a channel can carry the step's result, whatever that turns out to be."""
+    room = _MAX_RESULT_BYTES - _PLAIN_RESULT_BYTES
+    return not plan.extras or sum(_REPORT_BYTES + extra.logprob_bytes for extra in plan.extras) <= room
 
 
 class StepChannel:

@@ -16,6 +16,8 @@ class Owner:
         self.keys = self.chain.keys
         self.used_at = time.time_ns()
         self.reusable = (len(opening.tokens) // 4 - 1) // PAGE_SIZE  # the last token is computed, for its logits
+        if opening.most_cached is not None:
+            self.reusable = min(self.reusable, opening.most_cached)
         self.pages: list[int] = []
         self.ready = 0  # hold their KV
         self.claimed = 0  # up to here from `ready`, it is filling them, and nobody else may

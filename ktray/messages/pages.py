@@ -12,6 +12,7 @@ class Opening:
     owner: int
     salt: str
     tokens: bytes
+    most_cached: int | None = None  # pages; it needs the logits of all later ones, so it computes them in its own
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ktray.messages.extras import Extra, Report
 from ktray.messages.generation import Sampling
 
 
@@ -43,10 +44,15 @@ class StepPlan:
     # If not all of the model's. The stage that has the next layer keeps the residual stream, and a later step with
     # the same chunks, or their first tokens, goes on from there. Only the step that ends the model samples.
     layers: range | None = None
+    extras: tuple[Extra, ...] = ()  # in the order of their chunks
 
     @property
     def is_decode(self) -> bool:
         return self.layers is None and all(chunk.size == 1 for chunk in self.chunks)
+
+    @property
+    def scores_prompts(self) -> bool:
+        return bool(self.extras) and any(extra.targets for extra in self.extras)
 
     def layers_among(self, layers: range) -> range:
         """Those that the step runs; there may be none."""
@@ -90,6 +96,7 @@ class StepCost:
 class StepResult:
     tokens: tuple[int, ...]  # one for each chunk that asked
     cost: StepCost
+    reports: tuple[Report, ...] = ()  # one for each of the plan's extras
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ktray.attention.spec import MlaSpec
 from ktray.attention.workspace import gpu_workspace_bytes, step_description_bytes
 from ktray.experts.sources import BOUNCE_BUFFERS, BOUNCE_BYTES
+from ktray.messages.extras import LOGPROB_COLUMNS
 from ktray.ops.expert_scratch import scratch_bytes
 from ktray.planner.hardware import Hardware
 from ktray.planner.plan import DeploymentPlan
@@ -15,6 +16,8 @@ _BYTES_PER_TABLE_BYTE = 512  # of pinned memory, in the GPU's page tables
 # Before anything is loaded: Ray with the router and the engine, and then each further process.
 _SERVER, _SHARD, _CPU_STAGE, _GPU_STAGE = 1050 << 20, 70 << 20, 280 << 20, 1000 << 20
 _DISK_CACHE = 200 << 20  # with the pages that it is reading or writing
+_TOKENIZER_BYTES_PER_TOKEN, _GUIDE = 1 << 10, 512 << 10  # on the last stage; a guide's is typical
+_STEERING_BYTES_PER_TOKEN = 48  # of one row, if penalties touch the whole vocabulary
 _HEAP_HOLES = 64 << 20  # glibc keeps freed blocks of up to 32 MiB, which the next tensors may not fit
 
 
@@ -67,6 +70,7 @@ def measure_plan(plan: DeploymentPlan, hardware: Hardware) -> Memory:
         workspaces=plan.exchange_bytes + sum(node.workspaces for node in nodes),
         overhead=_SERVER + _DISK_CACHE * plan.has_disk_tier + sum(node.overhead for node in nodes),
     )
+    host.overhead += plan.model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN + plan.max_guides * _GUIDE
     pinned = Budget("pinned memory", hardware.pinnable_bytes)
     in_use = {stage.gpu for stage in plan.stages}
     gpus = {gpu: Budget(f"GPU {i}", gpu.free_bytes) for i, gpu in enumerate(hardware.gpus) if gpu in in_use}
@@ -100,7 +104,7 @@ def graph_bytes_per_layer(plan: DeploymentPlan) -> int:
 
 
 def workspace_bytes(plan: DeploymentPlan, stage: int) -> int:
-    """The float32 tensors alive at once in the widest block, the logits, and attention's buffers."""
+    """The float32 tensors alive at once in the widest block, the logits and their uses, and attention's buffers."""
     spec, attention, layers = plan.model, plan.attention, plan.stages[stage].layers
     if isinstance(attention, MlaSpec):
         assert spec.latent_heads
@@ -113,8 +117,10 @@ def workspace_bytes(plan: DeploymentPlan, stage: int) -> int:
         attending -= attended // 2
     feeding = 3 * max(spec.shared_width, spec.dense_width if spec.dense_layers else 0)
     per_token = 4 * (4 * spec.hidden + max(attending, feeding))
-    logits = 4 * spec.vocab_size * (stage == len(plan.stages) - 1)
-    step = plan.max_tokens * per_token + plan.max_sequences * logits
+    is_last = stage == len(plan.stages) - 1
+    logits = 4 * spec.vocab_size * is_last
+    extras = 2 * plan.scored_rows * logits + _STEERING_BYTES_PER_TOKEN * spec.vocab_size * is_last
+    step = plan.max_tokens * per_token + plan.max_sequences * logits + extras
     if plan.stages[stage].gpu:  # its captures share their memory
         captures = plan.captured_sequences * (per_token + logits)
         computes = plan.gpu_expert_layers or plan.gpu_share(stage).computes
@@ -151,5 +157,7 @@ def _staging_bytes(plan: DeploymentPlan, stage: int) -> int:
     inputs = 4 * plan.max_tokens * (spec.hidden if stage else 1)
     forwarded = 8 * plan.captured_sequences * (spec.hidden + spec.routing.top_k)
     outputs = 4 * plan.max_sequences * spec.hidden
+    if stage == len(plan.stages) - 1:  # torch rounds a mask's buffer up to a power of two
+        outputs += 4 * plan.max_tokens * LOGPROB_COLUMNS + 2 * plan.max_sequences * spec.vocab_size
     bounced = BOUNCE_BUFFERS * BOUNCE_BYTES * plan.gpu_share(stage).computes
     return inputs + outputs + forwarded + bounced + step_description_bytes(plan.attention, plan.attention_limits(stage))

@@ -15,6 +15,7 @@ from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings
 
 MAX_CAPTURED_SEQUENCES = 64  # larger decode batches are slow enough to hide the cost of launching from Python
+_SCORED_ROWS = 32
 _COPY_BYTES = 64 << 20  # a copy between tiers moves at most this much, or one page, as both ends are held meanwhile
 _PIECE_BYTES = 16 << 20  # and so much of it passes between the stages and the disk in one call
 
@@ -101,6 +102,16 @@ class DeploymentPlan:
         if self.distinct_gpus and not self.settings.cuda_graphs:
             return 0
         return min(self.max_sequences, MAX_CAPTURED_SEQUENCES)
+
+    @property
+    def scored_rows(self) -> int:
+        """Log-probabilities over the whole vocabulary exist for so many tokens at a time."""
+        return min(self.max_tokens, _SCORED_ROWS)
+
+    @property
+    def max_guides(self) -> int:
+        """Steered requests that the last stage keeps state for: those that run, and as many that are next."""
+        return 2 * self.max_sequences
 
     @property
     def distinct_gpus(self) -> int:

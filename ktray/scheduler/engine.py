@@ -7,12 +7,14 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from ktray.errors import KtrayError, UnavailableError
+from ktray.errors import KtrayError, RequestError, UnavailableError
 from ktray.messages.copies import Copied, Copy
 from ktray.messages.generation import EngineStats, Output, Request
 from ktray.messages.pages import PageGrant, PageOrder
 from ktray.messages.step import StepCost, StepPlan, StepResult
 from ktray.planner.plan import DeploymentPlan
+from ktray.scheduler.checks import check_request
+from ktray.scheduler.guide_keeper import GuideCalls, GuideKeeper
 from ktray.scheduler.micro_batches import MicroBatchAdvisor
 from ktray.scheduler.pacer import Pacer
 from ktray.scheduler.roster import Roster
@@ -35,6 +37,7 @@ class Engine:
         run_step: Callable[[StepPlan], Awaitable[StepResult]],
         order_pages: Callable[[PageOrder], Awaitable[PageGrant]],
         copy: Callable[[Copy], Awaitable[Copied]],
+        guides: GuideCalls,
     ) -> None:
         """`run_step` must have queued the step on every stage by the time that it returns."""
         self._plan, self._run_step, self._order_pages, self._copy = plan, run_step, order_pages, copy
@@ -42,6 +45,7 @@ class Engine:
         self._roster = Roster(plan.pages, plan.max_sequences, _STALLS_PER_TURN * plan.settings.max_stall)
         self._scheduler = Scheduler(self._roster, plan.max_tokens, pacer)
         self._advisor = MicroBatchAdvisor(plan.model.routing, len(plan.host_expert_layers), plan.distinct_gpus)
+        self._guides = GuideKeeper(guides, plan.max_guides, self._guide_opened, self._fail_with)
         self._steps: deque[tuple[StepPlan, asyncio.Future[StepResult]]] = deque()
         self._copies: set[asyncio.Future[Copied]] = set()
         self._listeners: dict[Sequence, asyncio.Event] = {}
@@ -52,13 +56,15 @@ class Engine:
         self._loop = asyncio.create_task(self._run())
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
-        """Closing the generator cancels the request."""
+        """Closing the generator cancels the request. Raises `RequestError` if this one alone cannot go on."""
         self.check()
-        self._check_request(request)
+        check_request(request, self._plan.context_length, self._plan.model.vocab_size)
         if not self._plan.settings.prefix_cache:  # it can still find its own pages after a preemption
             request = replace(request, cache_salt=secrets.token_hex())
         sequence = self._scheduler.add(request)
         changed = self._listeners[sequence] = asyncio.Event()
+        if sequence.is_steered:
+            self._guides.add(sequence)
         self._wake.set()
         sent = len(request.prompt)
         pause: asyncio.Task[None] | None = None
@@ -67,18 +73,23 @@ class Engine:
                 await changed.wait()
                 changed.clear()
                 self.check()
+                if sequence.error:
+                    raise RequestError(sequence.error)
                 finish_reason = sequence.finish_reason
                 if not finish_reason and (sent == len(sequence.tokens) or (pause and not pause.done())):
                     continue
                 pause = asyncio.create_task(asyncio.sleep(self._stream_interval()))
                 pause.add_done_callback(lambda _: changed.set())
                 tokens, sent = tuple(sequence.tokens[sent:]), len(sequence.tokens)
-                yield Output(tokens, finish_reason, sequence.cached_tokens)
+                logprobs, sequence.logprobs = tuple(sequence.logprobs), []
+                prompt_logprobs, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), []
+                yield Output(tokens, finish_reason, sequence.cached_tokens, logprobs, prompt_logprobs)
                 if finish_reason:
                     return
         finally:
             del self._listeners[sequence]
             self._roster.remove(sequence)
+            self._guides.remove(sequence)
             self._wake.set()
 
     def check(self) -> None:
@@ -89,6 +100,7 @@ class Engine:
         """Ends every request with this cause, unless there was an earlier one."""
         self._failure = self._failure or cause
         self._loop.cancel()
+        self._guides.abandon()
         for copy in self._copies:
             copy.cancel()
         for changed in self._listeners.values():
@@ -139,7 +151,15 @@ class Engine:
                 if order := self._scheduler.order_pages():
                     grant = self._watch(self._order_pages(order))
         except Exception as error:  # whatever it is, requests must hear of it instead of waiting
-            self.fail(str(error) if isinstance(error, KtrayError) else f"the engine failed: {error!r}")
+            self._fail_with(error)
+
+    def _fail_with(self, error: Exception) -> None:
+        self.fail(str(error) if isinstance(error, KtrayError) else f"the engine failed: {error!r}")
+
+    def _guide_opened(self, sequence: Sequence) -> None:
+        self._wake.set()
+        if sequence in self._listeners:
+            self._listeners[sequence].set()
 
     def _start_steps(self) -> None:
         while len(self._steps) < self._queue_depth():
@@ -158,6 +178,8 @@ class Engine:
         for sequence in self._scheduler.finish_step(result):
             if sequence in self._listeners:
                 self._listeners[sequence].set()
+            if sequence.is_steered and sequence.has_ended:  # its client may be slow to read the end
+                self._guides.remove(sequence)
         if step.is_decode:
             self._decode_steps += 1
             self._decode_tokens += len(step.chunks)
@@ -177,11 +199,3 @@ class Engine:
     def _stream_interval(self) -> float:
         each = _STREAM_INTERVAL[self._plan.shares_cores]
         return min(_MAX_STREAM_INTERVAL, each * len(self._roster.running))
-
-    def _check_request(self, request: Request) -> None:
-        """The HTTP layer has checked this, but a stage would read outside its tensors if any caller had not."""
-        prompt, room = request.prompt, self._plan.context_length - len(request.prompt)
-        if not prompt or not 1 <= request.max_tokens <= room:
-            raise ValueError(f"a prompt of {len(prompt)} tokens and {request.max_tokens} more do not fit the context")
-        if not 0 <= min(prompt) <= max(prompt) < self._plan.model.vocab_size:
-            raise ValueError(f"token ids must be below {self._plan.model.vocab_size}")

@@ -107,7 +107,10 @@ class Roster:
     def _admissible(self) -> list[Sequence]:
         """A preempted sequence holds up the queue behind it until its pages have gone back."""
         room = self._max_sequences - len(self.running)
-        return [*itertools.takewhile(lambda other: other not in self._leaving, self._queue()[:room])] if room else []
+        if not room:
+            return []
+        ready = itertools.islice((sequence for sequence in self._queue() if sequence.is_ready), room)
+        return [*itertools.takewhile(lambda other: other not in self._leaving, ready)]
 
     def _queue(self) -> list[Sequence]:
         if not self.waiting or self._is_due(self.waiting[0]):

@@ -10,6 +10,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, replace
 
+from ktray.messages.extras import Extra
 from ktray.messages.generation import Request
 from ktray.messages.pages import PageOrder
 from ktray.messages.step import Chunk, StepPlan, StepResult, TokenSource
@@ -85,10 +86,12 @@ class Scheduler:
         ends = {sequence: chunk.end for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True)}
         is_whole = (step.plan.layers or self._pacer.layers).stop == self._pacer.layers.stop
         self._roster.finish_step(ends if is_whole else {}, result.cost.seconds)
+        for extra, report in zip(step.plan.extras, result.reports, strict=True):
+            step.sequences[extra.chunk].take_report(report)
         sampled = [sequence for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True) if chunk.sampling]
         for sequence, token in zip(sampled, result.tokens, strict=True):
             sequence.accept(token)
-            if sequence.finish_reason:
+            if sequence.has_ended:
                 self._roster.remove(sequence)
         return sampled
 
@@ -136,16 +139,20 @@ class Scheduler:
 
     def _start(self, chunks: _Chunks, layers: range, has_prompt: bool) -> StepPlan:
         """Chunks count as computed, and sample, only in the step that takes them to the model's end."""
+        extras: list[Extra] = []
         if layers.stop in self._pacer.layers:
             chunks = {sequence: replace(chunk, sampling=None) for sequence, chunk in chunks.items()}
         else:
             sampled = 0
-            for sequence, chunk in chunks.items():
+            for index, (sequence, chunk) in enumerate(chunks.items()):
+                if sequence.has_extras and (extra := sequence.next_extra(index, chunk)):
+                    extras.append(extra)
                 sequence.advance(chunk, TokenSource(self._next_step, sampled))
                 sampled += chunk.sampling is not None
         for sequence in chunks:
             sequence.steps_in_flight += 1
-        plan = StepPlan(self._next_step, (*chunks.values(),), None if layers == self._pacer.layers else layers)
+        run = None if layers == self._pacer.layers else layers
+        plan = StepPlan(self._next_step, (*chunks.values(),), run, tuple(extras))
         self._next_step += 1
         self._in_flight.append(_Step(plan, [*chunks], has_prompt))
         return plan

@@ -4,7 +4,8 @@ import math
 from array import array
 
 from ktray.attention.spec import PAGE_SIZE, pages_for
-from ktray.messages.generation import FinishReason, Request
+from ktray.messages.extras import Extra, Guidance, Report, read_logprobs
+from ktray.messages.generation import FinishReason, Logprobs, Request, Steering
 from ktray.messages.pages import Commit, Opening, Span
 from ktray.messages.step import Chunk, TokenSource
 
@@ -18,6 +19,14 @@ class Sequence:
         self.request = request
         self.tokens = list(request.prompt)
         self.finish_reason: FinishReason | None = None
+        self.error: str | None = None  # which ends it too
+        self.is_steered = request.steering != Steering()
+        self.is_ready = not self.is_steered  # or else its guide is not open yet
+        self.has_extras = self.is_steered or (request.logprobs, request.prompt_logprobs) != (None, None)
+        # Those that have not been passed on.
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []
+        self._unscored = range(0 if request.prompt_logprobs is None else len(request.prompt) - 1)  # positions
         self.cached_tokens = 0  # of the prompt, which it never had to compute
         self.furthest = 0  # the most tokens that have had their KV
         self.since = 0.0  # when it began to wait, or to run
@@ -32,6 +41,10 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.tokens) + len(self._unseen)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.finish_reason or self.error)
 
     @property
     def uncomputed(self) -> int:
@@ -77,10 +90,34 @@ class Sequence:
             self._unseen.append(sample_as)
         self.last_step, self.stalled = sample_as.step, 0.0
 
+    def guidance(self) -> Guidance:
+        request = self.request
+        prompt = array("i", request.prompt if request.steering.repetition_penalty != 1 else ())
+        return Guidance(self.number, request.steering, request.stop_tokens, prompt.tobytes())
+
+    def next_extra(self, index: int, chunk: Chunk) -> Extra | None:
+        """Goes with `advance`. A position that is computed again after a preemption is not scored again."""
+        request, first = self.request, self._unscored.start
+        count = len(range(first, min(chunk.end, self._unscored.stop)))
+        self._unscored = self._unscored[count:]
+        guide = self.number if chunk.sampling and self.is_steered else None
+        logprobs = request.logprobs if chunk.sampling else None
+        if not count:
+            return None if guide is None and logprobs is None else Extra(index, guide, logprobs)
+        targets = request.prompt[first + 1 : first + 1 + count]
+        return Extra(index, guide, logprobs, targets, first - chunk.start, request.prompt_logprobs or 0)
+
+    def take_report(self, report: Report) -> None:
+        """Comes before the step's token."""
+        if not self.has_ended:
+            self.error = report.error
+            self.logprobs += read_logprobs(report.logprobs)
+            self.prompt_logprobs += read_logprobs(report.prompt_logprobs)
+
     def accept(self, token: int) -> None:
         """Steps that were already in flight overshoot a stop; their tokens are dropped."""
         del self._unseen[0]
-        if self.finish_reason:
+        if self.has_ended:
             return
         self.tokens.append(token)
         if token in self.request.stop_tokens:
@@ -90,7 +127,10 @@ class Sequence:
 
     def open(self) -> Opening:
         self._told, self._promised = len(self.tokens), (len(self.tokens) - 1) // PAGE_SIZE
-        return Opening(self.number, self.request.cache_salt, array("i", self.tokens).tobytes())
+        if self._unscored:
+            self._promised = self._unscored.start // PAGE_SIZE
+        most_cached = self._promised if self._unscored else None
+        return Opening(self.number, self.request.cache_salt, array("i", self.tokens).tobytes(), most_cached)
 
     def enter(self, span: Span) -> None:
         """Passes over what the cache has."""

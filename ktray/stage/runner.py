@@ -15,6 +15,8 @@ from ktray.planner.plan import DeploymentPlan
 from ktray.stage.batch import captured_steps, largest_step, make_batch
 from ktray.stage.device import Device
 
+_Score = Callable[[Tensor], None] | None
+
 
 class Runner:
     def __init__(self, plan: DeploymentPlan, decoder: Decoder, device: Device) -> None:
@@ -50,11 +52,12 @@ class Runner:
             self._prepared = step
 
     @contextmanager
-    def run(self, step: StepPlan, inputs: np.ndarray | None, rows: list[int]) -> Iterator[Tensor]:
+    def run(self, step: StepPlan, inputs: np.ndarray | None, rows: list[int], score: _Score = None) -> Iterator[Tensor]:
         """Launches the step's layers, on the kept residual stream if there are no `inputs`.
 
         Yields the residual stream, or after the model's last layer the logits of `rows`, valid until the next step.
         The device may still be at work on them: launch what is to follow inside, and leaving waits for all of it.
+        If the step scores prompts, `score` is given the residual stream after the model's last layer.
         """
         layers, replay = step.layers_among(self._decoder.layers), self._replay(step)
         self.prepare(step)
@@ -64,7 +67,7 @@ class Runner:
         with self._device.exchange.step(captured=replay is not None, layers=layers, tokens=tokens):
             if replay is None:
                 values = (self._kept if inputs is None else self._inputs)[:tokens]
-                output = self._forward(values, layers, self._device.experts, rows)
+                output = self._forward(values, layers, self._device.experts, rows, score)
             elif self._decoder.is_last and len(rows) < tokens:
                 output = _select(replay(), rows)
             else:
@@ -80,7 +83,9 @@ class Runner:
         self._kept[:tokens].copy_(self._staged[:tokens])
 
     def _replay(self, step: StepPlan) -> Callable[[], Tensor] | None:
-        return self._replays.get(len(step.chunks)) if step.is_decode else None
+        """The last stage's captures give logits, and no residual stream to score."""
+        is_captured = step.is_decode and not (step.scores_prompts and self._decoder.is_last)
+        return self._replays.get(len(step.chunks)) if is_captured else None
 
     def _upload(self, inputs: np.ndarray) -> None:
         tokens = len(inputs)
@@ -88,10 +93,14 @@ class Runner:
         if self._inputs is not self._staged:
             self._inputs[:tokens].copy_(self._staged[:tokens], non_blocking=True)
 
-    def _forward(self, inputs: Tensor, layers: range, experts: ExpertClient, rows: list[int] | None = None) -> Tensor:
+    def _forward(
+        self, inputs: Tensor, layers: range, experts: ExpertClient, rows: list[int] | None = None, score: _Score = None
+    ) -> Tensor:
         residual = self._decoder.forward(inputs, layers, self._device.attention, experts)
         if layers.stop < self._plan.model.layers:
             return residual
+        if score:
+            score(residual)
         if rows == []:
             return residual.new_empty(0, self._plan.model.vocab_size)
         return self._decoder.logits(residual if rows is None else _select(residual, rows))

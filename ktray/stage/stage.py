@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from ktray.planner.plan import DeploymentPlan
 from ktray.stage.device import open_device, with_experts
 from ktray.stage.page_store import PageStore
 from ktray.stage.runner import Runner
+from ktray.stage.sampler import Sampler
 
 
 class Stage:
@@ -34,6 +36,9 @@ class Stage:
         self._decoder = Decoder(model, layers, self.device.ops, lambda done: progress(share + (1 - share) * done))
         self.runner = Runner(plan, self._decoder, self.device)
         self.runner.warm_up()
+        if self._decoder.is_last:
+            self.sampler = Sampler(plan, self._decoder, self.device.ops)
+            self.sampler.warm_up()
         self.pages = PageStore(self.device.attention, layers, plan.host_slots, plan.page_bytes)
         shape, dtype = ((), torch.int32) if self._decoder.is_last else ((plan.model.hidden,), torch.float32)
         on_gpu = plan.stages[index].gpu is not None
@@ -64,9 +69,10 @@ class Stage:
         rows = [end - 1 for end, chunk in zip(ends, plan.chunks, strict=True) if chunk.sampling]
         before = self.device.exchange.cost()
         inputs = self._inputs(plan, residual, sampled) if layers.start == 0 or plan.is_decode else residual
+        score = partial(self.sampler.score, plan) if is_last and plan.scores_prompts else None
 
         start = time.perf_counter()
-        with self.runner.run(plan, inputs, rows) as output:
+        with self.runner.run(plan, inputs, rows, score) as output:
             fetched = self._fetch(plan, output)
             if following := upcoming():
                 self.runner.prepare(following)
@@ -76,7 +82,8 @@ class Stage:
             self.link_out.send(plan.step, fetched)
         cost = StepCost(seconds) + self.device.exchange.cost() - before
         if is_last:
-            return StepResult(tuple(fetched.tolist()), cost), None
+            tokens = tuple(fetched.tolist())
+            return StepResult(tokens, cost, self.sampler.report(plan, tokens) if plan.extras else ()), None
         passes_on = plan.hands_over_at(self._decoder.layers.stop) and not (self.link_out and plan.is_decode)
         return StepResult((), cost), output.to("cpu", copy=True).numpy() if passes_on else None
 
@@ -108,7 +115,8 @@ class Stage:
         if self._decoder.is_last:
             sampling = [chunk.sampling for chunk in plan.chunks if chunk.sampling]
             positions = [chunk.end for chunk in plan.chunks if chunk.sampling]
-            values = self.device.ops.sample(output, sampling, positions) if sampling else None
+            sample = partial(self.sampler.sample, plan) if plan.extras else self.device.ops.sample
+            values = sample(output, sampling, positions) if sampling else None
         else:
             values = output if self.link_out and plan.is_decode else None
         if values is None:

@@ -9,12 +9,14 @@ import ray
 from ktray.cluster import stage_client
 from ktray.cluster.replica import Replica
 from ktray.cluster.reporter import Reporter
-from ktray.errors import UnavailableError
+from ktray.errors import RequestError, UnavailableError
+from ktray.messages.generation import Request, Sampling, Steering
 from ktray.settings import Settings
 from tests.support.devices import CPU_AND_GPU, numa_layout
-from tests.support.oracle import assert_greedy, greedy_requests, tolerance
-from tests.support.pipeline import generate_all
+from tests.support.oracle import assert_greedy, assert_logprobs, greedy_requests, random_tokens, tolerance
+from tests.support.pipeline import answers_of, generate_all
 from tests.support.tiny import tiny_model
+from tests.support.worded import ENDLESS_GRAMMAR, worded_model
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -83,3 +85,23 @@ def test_on_one_node_mailboxes_and_calls_give_the_same_until_a_stage_dies(device
 
     for request, tokens in zip(2 * requests, asyncio.run(scenario()), strict=True):
         assert_greedy(model, request, tokens, tolerance(device, "safetensors"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", CPU_AND_GPU)
+def test_guides_and_reports_too_large_for_a_mailbox_reach_their_ends(device):
+    worded = worded_model()
+    scored = Request(tuple(random_tokens(worded.model, 1000)), 4, logprobs=2, prompt_logprobs=20)
+    guided = [
+        Request((5, 6), 20, Sampling(1.0), worded.ends, steering=Steering(grammar=grammar))
+        for grammar in ('start: "yes" | "no"', ENDLESS_GRAMMAR)
+    ]
+
+    async def scenario():
+        async with started(Replica, worded, device=device, chunk_size=1024, kv_tokens=1024) as replica:
+            return await answers_of(replica.engine, [scored]) + await answers_of(replica.engine, guided)
+
+    long, short, failed = asyncio.run(scenario())
+    assert_logprobs(worded.model, scored, long, tolerance(device, "safetensors"))
+    assert worded.text(short.tokens) in ("yes", "no")
+    assert isinstance(failed, RequestError)

@@ -7,6 +7,7 @@ import pytest
 from ktray.attention.spec import PAGE_SIZE, pages_for
 from ktray.kvcache.manager import PageManager
 from ktray.kvcache.tiers import TierPlan
+from ktray.messages.extras import Report
 from ktray.messages.generation import Request
 from ktray.messages.step import StepCost, StepResult, TokenSource
 from ktray.scheduler.pacer import Pacer
@@ -46,6 +47,7 @@ class Machine:
         self.layer_seconds = lambda layer, chunks: 0.001
         self.now, self.seconds, self.token_times = 0.0, {}, defaultdict(list)
         self.computed = defaultdict(int)  # tokens, by sequence
+        self.scored = defaultdict(list)  # (position, token), by sequence
         self._kept = self._grant = None
         self._unreported = {}  # copies, by number
         self.stuck = set()  # the kinds of copy that never end
@@ -100,10 +102,16 @@ class Machine:
             if chunk.sampling:
                 assert layers.stop == LAYERS.stop
                 sampled.append(next_token(cell))
+        for extra in plan.extras:
+            chunk, sequence = plan.chunks[extra.chunk], self.scheduler._in_flight[0].sequences[extra.chunk]
+            assert layers.stop == LAYERS.stop
+            assert 0 <= extra.first_row <= chunk.size - len(extra.targets)
+            self.scored[sequence] += enumerate(extra.targets, chunk.start + extra.first_row + 1)
         self.sampled[plan.step] = tuple(sampled)
         self.seconds[plan.step] = seconds = sum(self.layer_seconds(layer, plan.chunks) for layer in layers)
         self.now += seconds
-        for sequence in self.scheduler.finish_step(StepResult(tuple(sampled), StepCost(seconds))):
+        result = StepResult(tuple(sampled), StepCost(seconds), (Report(),) * len(plan.extras))
+        for sequence in self.scheduler.finish_step(result):
             self.token_times[sequence].append(self.now)
 
     def run_until(self, done, micro_batches=1):

@@ -1,9 +1,11 @@
 import asyncio
+import math
 
 import pytest
 
 from ktray.errors import UnavailableError
-from ktray.messages.generation import Request
+from ktray.messages.generation import Request, Sampling, Steering
+from ktray.scheduler.checks import check_request
 from tests.support.pipeline import Pipeline, generate_all, until_idle
 from tests.support.tiny import tiny_model
 
@@ -76,6 +78,30 @@ def test_a_request_that_does_not_fit_never_reaches_a_stage(pipeline, request_):
     with pytest.raises(ValueError, match=r"context|token ids"):
         pipeline.generate([request_])
     assert pipeline.engine.stats(0).waiting == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"steering": Steering(logit_bias=((499, 1.0),))}, "token ids"),
+        ({"steering": Steering(logit_bias=((-1, 1.0),))}, "token ids"),
+        ({"steering": Steering(logit_bias=((1, math.nan),))}, "finite"),
+        ({"steering": Steering(frequency_penalty=math.inf)}, "finite"),
+        ({"steering": Steering(repetition_penalty=0)}, "above 0"),
+        ({"steering": Steering(min_p=1.5)}, "min_p"),
+        ({"steering": Steering(in_reasoning=True, reasoning_budget=-1)}, "negative"),
+        ({"steering": Steering(grammar='start: "a"')}, "stop tokens"),
+        ({"steering": Steering(grammar='start: "\ud800"'), "stop_tokens": frozenset([0])}, "Unicode"),
+        ({"sampling": Sampling(seed=-1)}, "seed"),
+        ({"sampling": Sampling(math.inf)}, "temperature"),
+        ({"sampling": Sampling(1.0, top_k=-(2**40))}, "top_k"),
+        ({"logprobs": 21}, "alternatives"),
+        ({"prompt_logprobs": -1}, "alternatives"),
+    ],
+)
+def test_nor_does_one_with_a_value_out_of_range(fields, cause):
+    with pytest.raises(ValueError, match=cause):
+        check_request(Request(PROMPT, 1, **fields), 1024, 499)
 
 
 def test_a_failed_step_ends_open_and_later_requests_with_its_cause(pipeline):

@@ -30,7 +30,8 @@ def random_request(rng, pages, earlier):
     room = pages * PAGE_SIZE - length
     stops = frozenset(rng.sample(range(50), rng.choice([0, 2])))
     salt = rng.choice(["", "", "", "other"])
-    return Request(prompt, rng.choice([1, room, rng.randint(1, room)]), stop_tokens=stops, cache_salt=salt)
+    max_tokens, scores = rng.choice([1, room, rng.randint(1, room)]), rng.choice([None, None, None, 0])
+    return Request(prompt, max_tokens, stop_tokens=stops, cache_salt=salt, prompt_logprobs=scores)
 
 
 def play(seed):
@@ -71,6 +72,8 @@ def play(seed):
         assert sequence.cached_tokens < len(sequence.request.prompt)
         if sequence.finish_reason:
             assert sequence.cached_tokens + machine.computed[sequence] >= len(expected) - 1
+            is_scored = sequence.request.prompt_logprobs is not None
+            assert machine.scored[sequence] == [*enumerate(sequence.request.prompt)][1:] * is_scored
     assert machine.roster.free_pages == pages
     assert not machine.roster.cache.copying
     assert [*machine.roster.running, *machine.roster.waiting, *machine.manager._owners] == []

@@ -1,6 +1,7 @@
 """Compares ktray's results with `transformers`, `gguf.quants` and torch."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import gguf
@@ -85,3 +86,30 @@ def assert_greedy(model, request, tokens, bound):
     logits = model.logits([*request.prompt, *tokens[:-1]])[len(request.prompt) - 1 :]
     shortfall = logits.max(axis=-1) - logits[np.arange(len(tokens)), tokens]
     assert (shortfall <= 3 * bound * logits.std(axis=-1)).all()
+
+
+@functools.lru_cache(16)
+def _logits(model, tokens):
+    return model.logits([*tokens])
+
+
+def assert_logprobs(model, request, answer, bound):
+    """Those that were asked for are all there, and are `transformers`' within rounding.
+
+    `bound` is on a row's root mean square, and these are the worst of thousands of differences between two logits.
+    """
+    tokens, split = [*request.prompt, *answer.tokens], len(request.prompt) - 1
+    logits = _logits(model, tuple(tokens[:-1]))
+    expected = torch.from_numpy(logits).double().log_softmax(-1).numpy()
+    parts = (
+        (request.prompt_logprobs, answer.prompt_logprobs, range(split)),
+        (request.logprobs, answer.logprobs, range(split, len(logits))),
+    )
+    for count, entries, positions in parts:
+        for position, entry in zip(() if count is None else positions, entries, strict=True):
+            row, margin = expected[position], 5 * bound * logits[position].std()
+            ids, values = [token for token, _ in entry.likeliest], [value for _, value in entry.likeliest]
+            assert len({*ids}) == len(ids) == count
+            assert values == sorted(values, reverse=True)
+            np.testing.assert_allclose([entry.chosen, *values], row[[tokens[position + 1], *ids]], rtol=0, atol=margin)
+            np.testing.assert_allclose(values, np.sort(row)[::-1][:count], rtol=0, atol=margin)

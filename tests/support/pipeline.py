@@ -6,6 +6,7 @@ import itertools
 import os
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -18,11 +19,12 @@ from ktray.experts.shard import ExpertShard
 from ktray.kvcache.copier import Copier
 from ktray.kvcache.manager import PageManager
 from ktray.kvcache.tiers import TierPlan
-from ktray.messages.step import Chunk, StepCost, StepPlan, StepResult
+from ktray.messages.step import Chunk, StepCost, StepPlan
 from ktray.models.model import Model
 from ktray.planner.hardware import probe_hardware
 from ktray.planner.planner import make_plan
 from ktray.scheduler.engine import Engine
+from ktray.scheduler.guide_keeper import GuideCalls
 from ktray.settings import parse_settings
 from ktray.stage.stage import Stage
 from tests.support.devices import numa_layout, share_evenly
@@ -105,7 +107,7 @@ class Pipeline:
         for stage in self.stages:
             result, residual = stage.step(plan, residual, sampled, upcoming)
             cost += result.cost
-        return StepResult(result.tokens, cost)
+        return replace(result, cost=cost)
 
     def run(self, scenario):
         """Awaits `scenario(engine)`, and leaves the plans that the stages got in `steps`."""
@@ -130,7 +132,9 @@ class Pipeline:
             run_in = asyncio.get_running_loop().run_in_executor
             call = functools.partial(run_in, worker)
             copier = Copier([functools.partial(call_store, stage) for stage in self.stages], None, 1, None)
-            self.engine = Engine(self.plan, run_step, functools.partial(call, manager.fill), copier)
+            guides = self.stages[-1].sampler.guides
+            guide_calls = GuideCalls(*(functools.partial(run_in, None, each) for each in (guides.open, guides.close)))
+            self.engine = Engine(self.plan, run_step, functools.partial(call, manager.fill), copier, guide_calls)
             return await scenario(self.engine)
 
         with ThreadPoolExecutor(1) as worker, ThreadPoolExecutor(1) as page_worker:
@@ -138,6 +142,9 @@ class Pipeline:
 
     def generate(self, requests):
         return self.run(lambda engine: generate_all(engine, requests))
+
+    def answers(self, requests):
+        return self.run(lambda engine: answers_of(engine, requests))
 
 
 async def answer_alone(engine, request):
@@ -154,6 +161,20 @@ async def until_idle(engine):
             if stats.free_pages == stats.total_pages and not (stats.running or stats.waiting or stats.cache.copying):
                 return stats
             await asyncio.sleep(0.01)
+
+
+async def answer_of(engine, request):
+    """Its outputs, joined."""
+    first, *rest = outputs = [output async for output in engine.generate(request)]
+    assert not any(output.prompt_logprobs for output in rest)
+    assert all(len(output.logprobs) == len(output.tokens) * (request.logprobs is not None) for output in outputs)
+    tokens, logprobs = (sum((getattr(output, name) for output in outputs), ()) for name in ("tokens", "logprobs"))
+    return replace(outputs[-1], tokens=tokens, logprobs=logprobs, prompt_logprobs=first.prompt_logprobs)
+
+
+async def answers_of(engine, requests):
+    """A request that fails gives its error."""
+    return await asyncio.gather(*(answer_of(engine, request) for request in requests), return_exceptions=True)
 
 
 async def generate_all(engine, requests):

@@ -1,0 +1,91 @@
+"""Which tokens a request may sample next: any while it reasons, up to its budget, and then those of its grammar."""
+
+from collections.abc import Collection
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+
+from ktray.chat.grammar_tokenizer import grammar_tokenizer
+from ktray.chat.vocabulary import Vocabulary
+from ktray.errors import RequestError
+from ktray.messages.generation import Steering
+
+_CLOSING_TAG = b"</think>"
+_TAG_STARTS = [_CLOSING_TAG[:length] for length in reversed(range(len(_CLOSING_TAG)))]  # the last is empty
+
+
+class Lexicon:
+    """What all constraints need to know of the model's tokens."""
+
+    def __init__(self, vocabulary: Vocabulary, end_tokens: Collection[int], size: int) -> None:
+        """`size` is the model's, which is often padded beyond the tokenizer's."""
+        self.size, self.tokenizer = size, grammar_tokenizer(vocabulary, end_tokens)
+        self.pieces = pieces = [*vocabulary.pieces[:size], *[b""] * (size - len(vocabulary.pieces))]
+        self.end_tokens = [token for token in end_tokens if token < size]
+        closing = (
+            [pieces.index(_CLOSING_TAG)] if _CLOSING_TAG in pieces else self.tokenizer.tokenize_bytes(_CLOSING_TAG)
+        )
+        is_spelt = b"".join(pieces[token] for token in closing if token < size) == _CLOSING_TAG
+        self.closing = closing if is_spelt else []
+        # By how much of the tag is there: the tokens that would complete it and go on, unseen by the grammar.
+        candidates = [token for token, piece in enumerate(pieces) if _CLOSING_TAG[-1] in piece[:-1]]
+        self.overrunning = {
+            start: [token for token in candidates if _CLOSING_TAG in start + pieces[token][:-1]]
+            for start in _TAG_STARTS
+        }
+
+
+class Constraint:
+    """Its methods raise `RequestError` if the request cannot go on."""
+
+    def __init__(self, lexicon: Lexicon, steering: Steering, stop_tokens: Collection[int]) -> None:
+        """Compiling a grammar may take a second, without the GIL."""
+        self._lexicon, self._budget = lexicon, steering.reasoning_budget
+        self._stop_tokens = [token for token in stop_tokens if 0 <= token < lexicon.size]
+        self._is_reasoning, self._reasoned, self._tag_start = steering.in_reasoning, 0, b""
+        self._matcher: LLMatcher | None = None
+        if steering.grammar is not None:
+            limits = LLParserLimits(verbose_errors=False)
+            self._matcher = LLMatcher(lexicon.tokenizer, steering.grammar, log_level=0, limits=limits)
+            self._banned_by(self._matcher)  # the first mask is the slowest, since it builds much of the lexer
+
+    def banned(self) -> np.ndarray | None:
+        """A flag for each token, unless all are allowed."""
+        lexicon = self._lexicon
+        if self._is_reasoning and self._budget is not None and self._reasoned >= self._budget:
+            banned = np.ones(lexicon.size, bool)
+            banned[lexicon.closing[(self._reasoned - self._budget) % len(lexicon.closing)]] = False
+            return banned
+        if self._matcher is None:
+            return None
+        if not self._is_reasoning:
+            return self._banned_by(self._matcher)
+        banned = np.zeros(lexicon.size, bool)
+        banned[[*lexicon.end_tokens, *self._stop_tokens, *lexicon.overrunning[self._tag_start]]] = True
+        return banned
+
+    def accept(self, token: int) -> None:
+        """Any but a stop token."""
+        if self._is_reasoning:
+            text = self._tag_start + self._lexicon.pieces[token]
+            self._is_reasoning, self._reasoned = _CLOSING_TAG not in text, self._reasoned + 1
+            self._tag_start = next(filter(text.endswith, _TAG_STARTS))
+        elif self._matcher is not None and not self._matcher.consume_token(token):
+            raise _failure(self._matcher.get_error())
+
+    def _banned_by(self, matcher: LLMatcher) -> np.ndarray:
+        """The request's stop tokens stand in for the tokenizer's, so that a finished grammar always ends it."""
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            raise _failure(matcher.get_error())
+        banned = np.unpackbits(bits, count=self._lexicon.size, bitorder="little") == 0
+        banned[self._lexicon.end_tokens] = True
+        banned[self._stop_tokens] = not matcher.is_accepting()
+        if banned.all():
+            raise _failure("no token of this model can continue the answer")
+        return banned
+
+
+def _failure(cause: str) -> RequestError:
+    first_line = cause.strip().partition("\n")[0]
+    return RequestError(f"the grammar or schema cannot be enforced, so simplify it: {first_line}")
