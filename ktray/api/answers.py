@@ -1,7 +1,6 @@
 """The one event stream that every protocol translates from."""
 
 import asyncio
-import itertools
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -14,6 +13,7 @@ from ktray.errors import UnavailableError
 from ktray.messages.generation import EngineClient, Logprobs, Output, Request
 
 Finish = Literal["stop", "length", "tool_calls"]
+MAX_LOGPROBS = 2_000_000  # held at once: for the prompts, and for answers that are not streamed
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,12 @@ class Choice:
 def _merged(parts: list[Part]) -> list[Part]:
     """So that an output of several tokens is not as many events."""
     merged: list[Part] = []
-    for kind, run in itertools.groupby(parts, type):
-        merged += run if kind is CallStart else [kind("".join(part.text for part in run))]  # type: ignore[union-attr]
+    for part in parts:
+        last = merged[-1] if merged else None
+        if not isinstance(part, CallStart) and isinstance(last, type(part)):
+            merged[-1] = replace(part, text=last.text + part.text)
+        else:
+            merged.append(part)
     return merged
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -26,6 +27,8 @@ from ktray.settings import Settings
 
 _ROUTES = [route for protocol in PROTOCOLS for route in protocol.routes]
 _ERROR_FORMS = {route.path: protocol.error for protocol in PROTOCOLS for route in protocol.routes}
+# Large requests wait for each other, and leave the usual threads to small ones and to finished answers.
+_LARGE_BODY_BYTES, _LARGE_BODY_THREADS = 32 << 10, ThreadPoolExecutor(2)
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "5"}, 503: {"retry-after": "10"}}
 
 
@@ -80,7 +83,8 @@ def _endpoint(
     async def post(request: Request) -> Response:
         body = await read_body(request)
         with traffic.places(1):
-            return await asyncio.to_thread(answer, await open_service(), body)
+            threads = _LARGE_BODY_THREADS if len(body) > _LARGE_BODY_BYTES else None
+            return await asyncio.get_running_loop().run_in_executor(threads, answer, await open_service(), body)
 
     return post if route.body else get
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
 from ktray.api.errors import ApiError, quoted, warn_once
+from ktray.chat.text_stream import whole_characters
 from ktray.errors import format_bytes
 
 MAX_BODY_BYTES = 32 << 20  # agents resend every screenshot of their history
@@ -63,45 +64,39 @@ def parse_body(body: bytes, schema: type[F], route: str) -> F:
 
 
 def json_object(text: str) -> dict[str, Any] | None:
+    """A call's arguments, if they are complete."""
     try:
-        value = _load(text.encode())
-    except ApiError:
+        return json.loads(text, parse_float=lambda number: float(number) if math.isfinite(float(number)) else number)
+    except ValueError:
         return None
-    return value if isinstance(value, dict) else None
 
 
 def _load(body: bytes) -> Any:
     if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
         raise too_large(f"the request body has more than {MAX_VALUES:,} commas and opening brackets")
     try:
-        value = json.loads(body)
-        _check(value, ())
+        return _checked(json.loads(body), ())
     except RecursionError:
         raise ApiError(f"the request body is nested too deeply; the limit is {MAX_DEPTH} levels") from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"the request body is not valid JSON: {error}") from None
     except ValueError:
         raise ApiError("the request body holds an integer with too many digits") from None
-    return value
 
 
-def _check(value: Any, path: _Path) -> None:
-    """Python reads more than JSON allows: NaN, and half of a surrogate pair, which is no character."""
+def _checked(value: Any, path: _Path) -> Any:
+    """Half a character is mended, since an agent would resend it, and be refused, on every later turn."""
     if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise _error_at(path, f"a lone surrogate at character {error.start} is not valid Unicode") from None
-    elif isinstance(value, float) and not math.isfinite(value):
+        return whole_characters(value)
+    if isinstance(value, float) and not math.isfinite(value):
         raise _error_at(path, "must be a finite number")
-    elif isinstance(value, dict | list):
-        if len(path) >= MAX_DEPTH:
-            raise RecursionError
-        if isinstance(value, dict):
-            _check("".join(value), path)
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if not isinstance(item, int):
-                _check(item, (*path, key))
+    if isinstance(value, dict | list) and len(path) >= MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {whole_characters(key): _checked(item, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [item if type(item) is int else _checked(item, (*path, index)) for index, item in enumerate(value)]
+    return value
 
 
 def _unknown(value: dict[str, Any], schema: type[Fields]) -> Iterator[str]:

@@ -1,19 +1,21 @@
 """Carries one generation over HTTP, for any protocol, until it ends or the client leaves."""
 
 import asyncio
+import io
 import json
 from typing import Any, Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ktray.api.answers import Answers, Delta, Usage, joined
+from ktray.api.answers import MAX_LOGPROBS, Answers, Delta, Usage, joined
 from ktray.api.errors import ApiError, logger
 
 HEARTBEAT_SECONDS = 5.0  # clients and proxies give up on a silent stream, and a prompt may take minutes
 
 # ASCII only: clients that split lines on U+2028 or U+0085 would otherwise cut an event in two.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+to_json = _ENCODER.encode
 
 
 def json_response(body: Any, status: int = 200, headers: Any = None) -> Response:
@@ -67,12 +69,22 @@ class Generation(Response):
                 task.result()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answers, deltas = self._answers, []
+        answers, deltas, logprobs = self._answers, [], 0
         async with answers.running():
             while answers.unfinished:
-                deltas.append(await answers.next())
-        response = await asyncio.to_thread(lambda: json_response(self._reply.whole(joined(deltas), answers.usage)))
-        await response(scope, receive, send)
+                deltas.append(delta := await answers.next())
+                logprobs += sum(1 + len(each.likeliest) for each in delta.logprobs)
+                if logprobs > MAX_LOGPROBS:
+                    raise ApiError(f"the answers have over {MAX_LOGPROBS:,} log-probabilities; stream them", "logprobs")
+
+        def worded() -> Response:
+            """Unlike `encode`, `iterencode` lets other threads run, and so the other streams."""
+            pieces = _ENCODER.iterencode(self._reply.whole(joined(deltas), answers.usage))
+            with io.StringIO() as text:
+                text.writelines(pieces)
+                return Response(text.getvalue(), media_type="application/json")
+
+        await (await asyncio.to_thread(worded))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
         answers, reply, clock = self._answers, self._reply, asyncio.get_running_loop().time

@@ -10,7 +10,8 @@ from ktray.settings import Settings
 Prompt = Chat | str | Sequence[int]
 
 # The switch and the budget that each effort stands for.
-EFFORTS: dict[str, tuple[bool, int | None]] = {
+EFFORTS: dict[str | None, tuple[bool | None, int | None]] = {
+    None: (None, None),
     "none": (False, None),
     "minimal": (True, 256),
     "low": (True, 2048),

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ktray.api.answers import Answers, Choice, Reader
+from ktray.api.answers import MAX_LOGPROBS, Answers, Choice, Reader
 from ktray.api.body import too_large
 from ktray.api.errors import ApiError, ContextError
 from ktray.api.query import Defaults, Prompt, Query, Tuning
@@ -17,7 +17,6 @@ from ktray.messages.generation import EngineClient, EngineLimits, Request, Sampl
 
 MAX_CHOICES = 256  # of all prompts together
 MAX_CHARACTERS = 8 << 20  # about two million tokens, whose encoding takes seconds and a gigabyte
-MAX_PROMPT_LOGPROBS = 2_000_000
 # Samplers work in float32, where a smaller temperature or top_p may round to zero.
 _GREEDY_BELOW = 1e-6
 _SEED_STEP = 0xD1342543DE82EF95  # between choices; large, so that neighbouring seeds share none
@@ -58,8 +57,8 @@ class Service:
         self.check_tokens([*query.logit_bias], "logit_bias")
         answers = Answers(self.engine, self.traffic, [*self._choices(query)])
         entries = answers.usage.prompt * query.choices * (1 + (query.prompt_logprobs or 0))
-        if query.prompt_logprobs is not None and entries > MAX_PROMPT_LOGPROBS:
-            message = f"the prompts would get {entries:,} log-probabilities, and the limit is {MAX_PROMPT_LOGPROBS:,}"
+        if query.prompt_logprobs is not None and entries > MAX_LOGPROBS:
+            message = f"the prompts would get {entries:,} log-probabilities, and the limit is {MAX_LOGPROBS:,}"
             raise ApiError(message, "logprobs")
         return answers
 

@@ -56,10 +56,12 @@ def text_of(pieces: Sequence[Piece]) -> str:
 class Transcript:
     def __init__(self) -> None:
         self._messages: list[Message] = []
+        self._answer: list[Message] = []  # the pieces of the newest message
         self._refusal: ApiError | None = None
 
     def add(self, role: Role, pieces: Sequence[Piece], param: str = "messages", **fields: Any) -> None:
         """`fields` are those of a `Message`, and `param` names the pieces in the request."""
+        self._end_answer()
         role, text = "system" if role == "developer" else role, text_of(pieces)
         if role == "system":
             text = _BILLING_LINE.sub("", text)
@@ -76,16 +78,27 @@ class Transcript:
 
     def add_to_answer(self, content: str = "", reasoning: str = "", calls: Sequence[ToolCall] = ()) -> None:
         """For protocols in which one answer is several items."""
-        if not self._messages or self._messages[-1].role != "assistant":
-            self.add("assistant", [])
-        last = self._messages[-1]
-        self._messages[-1] = Message(
-            "assistant", last.content + content, last.reasoning + reasoning, (*last.tool_calls, *calls)
-        )
+        self._answer.append(Message("assistant", content, reasoning, calls))
 
     def messages(self) -> list[Message]:
+        self._end_answer()
         if self._refusal:
             raise self._refusal
         if not self._messages:
             raise ApiError("the conversation is empty", "messages")
         return self._messages
+
+    def _end_answer(self) -> None:
+        pieces, self._answer = self._answer, []
+        if pieces:
+            calls = [call for piece in pieces for call in piece.tool_calls]
+            content, reasoning = (
+                "".join(piece.content for piece in pieces),
+                "".join(piece.reasoning for piece in pieces),
+            )
+            self.add("assistant", [Piece(text=content)], reasoning=reasoning, tool_calls=calls)
+
+
+def is_unfinished(messages: Sequence[Message]) -> bool:
+    """Whether the last is the beginning of the answer."""
+    return messages[-1].role == "assistant" and not messages[-1].tool_calls

@@ -16,7 +16,7 @@ from ktray.chat.grammars import Grammars
 from ktray.chat.overrides import locate_tokenizer, read_chat_template
 from ktray.chat.prompt import ChatPrompt, offered_tools
 from ktray.chat.renderer import Renderer
-from ktray.chat.text_stream import TextStream
+from ktray.chat.text_stream import TextStream, whole_characters
 from ktray.chat.vocabulary import Conventions, Vocabulary
 from ktray.errors import ModelError
 from ktray.settings import Settings
@@ -65,7 +65,7 @@ class Codec:
 
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
         """A whole prompt. If the model wants a BOS, one is put first unless the text begins with it."""
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # clients cut surrogate pairs
+        text = whole_characters(text)
         # Unlike `encode`, the batch methods release the GIL.
         (encoding,) = self._needed("text prompts").tokenizer.encode_batch_fast([text], add_special_tokens=False)
         tokens = encoding.ids

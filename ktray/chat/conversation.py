@@ -16,7 +16,7 @@ class Tool:
 class ToolCall:
     id: str  # some protocols have none
     name: str
-    arguments: str  # a JSON object, unless the answer that made the call was cut short
+    arguments: str  # a JSON object, unless the call was damaged or cut short
 
 
 @dataclass(frozen=True)

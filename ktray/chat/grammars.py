@@ -12,6 +12,7 @@ from ktray.chat.errors import TextError
 from ktray.chat.grammar_tokenizer import grammar_tokenizer
 from ktray.chat.lark import Lark, either, fault, json_value, literal
 from ktray.chat.prompt import offered_tools
+from ktray.chat.schema_limits import excess
 from ktray.chat.vocabulary import Vocabulary
 
 _GAP = r"/[ \n]{1,2}/?"  # models leave a blank line after their reasoning
@@ -27,7 +28,7 @@ class Grammars:
 
     def for_json(self, schema: Schema) -> str:
         grammar = Lark().grammar(f"{_GAP} {json_value(schema)}")
-        if cause := fault(grammar, self._tokenizer):
+        if cause := excess(schema) or fault(grammar, self._tokenizer):
             if "retriev" in cause:
                 cause = "a $ref points outside it, and none is fetched; put what it names under $defs"
             raise TextError(f"the JSON schema cannot be enforced: {cause}", "schema")
@@ -67,6 +68,6 @@ def _enforceable(layout: Layout, tool: Tool) -> Schema:
     """One odd parameter among an agent's many tools must not fail every request."""
     for schema in attempts(tool.parameters):
         lark = Lark()
-        if not fault(lark.grammar(layout.call_rule(lark, tool.name, schema))):
-            break
-    return schema
+        if not (cause := excess(schema) or fault(lark.grammar(layout.call_rule(lark, tool.name, schema)))):
+            return schema
+    raise TextError(f"calls of {tool.name} cannot be enforced: {cause}", "tools")

@@ -20,6 +20,8 @@ Turn = dict[str, Any]  # a message as a template sees it
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self.source, self._variables = source, variables
+        # No request replaces these: they may be repeated for each message, so a long one would multiply.
+        self._tokens = {name: value for name, value in variables.items() if name.endswith("_token")}
         # Kimi's template appends to a list, so the sandbox is not the immutable one, and templates get copies.
         sandbox = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
         sandbox.filters["tojson"] = _to_json
@@ -41,7 +43,9 @@ class ChatTemplate:
     ) -> str:
         given = {"messages": list(turns), "tools": list(tools) or None, "add_generation_prompt": add_generation_prompt}
         try:
-            context = copy.deepcopy({"documents": None, **self._variables, **(variables or {}), **given})
+            context = copy.deepcopy(
+                {"documents": None, **self._variables, **(variables or {}), **self._tokens, **given}
+            )
             return self._template.render(context)
         except Exception as error:  # a template is the model's own program and may fail in any way
             raise TextError(f"the chat template refused these messages: {error}", "messages") from None

@@ -4,6 +4,11 @@ import codecs
 from collections.abc import Callable, Sequence
 
 
+def whole_characters(text: str) -> str:
+    """JSON can spell half of a surrogate pair, and JavaScript leaves one where it cuts a string. It becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 class Decoder:
     """Releases whole characters. One that the answer leaves unfinished is dropped."""
 
@@ -24,7 +29,6 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped: str | None = None
         self._stops = [stop for stop in stops if stop]
-        self._beginnings = {stop[:length] for stop in stops for length in range(1, len(stop))}
         self._held = ""
 
     def push(self, text: str) -> str:
@@ -36,7 +40,7 @@ class StopFilter:
         if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             start, self.stopped = min(found)
             return text[:start]
-        safe = next((index for index in range(len(text)) if text[index:] in self._beginnings), len(text))
+        safe = next(index for index in range(len(text) + 1) if self._may_begin_stop(text[index:]))
         self._held = text[safe:]
         return text[:safe]
 
@@ -44,6 +48,9 @@ class StopFilter:
         """What was held for a stop string that never came."""
         held, self._held = self._held, ""
         return held
+
+    def _may_begin_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
 
 
 class TextStream:

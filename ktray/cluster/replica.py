@@ -28,7 +28,7 @@ from ktray.settings import Settings
 from ktray.weights.locate import is_hub_id
 
 _WATCH_SECONDS = 2
-_COMPILERS = 4  # so that a large grammar holds up no small one
+_COMPILERS = 4  # so that small grammars can pass a large one
 
 
 class Replica:

@@ -132,6 +132,11 @@ def test_sampling_reaches_the_engine_in_its_range(server, fields, sampling):
     assert sent(server, **{"seed": 0} | fields).sampling == sampling
 
 
+def test_half_a_surrogate_pair_is_mended_wherever_it_stands(server):
+    request = sent(server, prompt="cut \ud83d", stop="\udc00", cache_salt="\ud800", **{"\ud800": 1})
+    assert (request.prompt, request.cache_salt) == (tuple("cut \ufffd".encode()), "\ufffd")
+
+
 def test_an_absent_seed_is_random(server):
     assert sent(server).sampling.seed != sent(server).sampling.seed
 

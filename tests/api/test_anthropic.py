@@ -38,7 +38,7 @@ def test_thinking_and_tool_use_are_blocks_that_can_be_sent_back(agent, ask, size
     assert [(call.name, call.input) for call in calls] == [("weather", each) for each in ARGUMENTS]
     assert "web_search" not in agent.prompt
 
-    contents = ["wet", [{"type": "text", "text": "dry"}]]
+    contents = ["wet", [{"type": "search_result", "source": "sky", "content": [{"type": "text", "text": "dry"}]}]]
     results = [
         {"type": "tool_result", "tool_use_id": call.id, "content": content}
         for call, content in zip(calls, contents, strict=True)
@@ -72,6 +72,11 @@ def test_a_call_that_is_cut_short_is_no_tool_use(agent):
     agent.says(CALLS[0].partition("Trom")[0], reason="length")
     message = create(agent, tools=TOOLS)
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
+
+
+def test_arguments_that_python_cannot_write_again_are_kept(agent):
+    agent.says('<tool_call>{"name": "weather", "arguments": {"city": "\\ud83d", "far": 1e999}}</tool_call>')
+    assert create(agent, tools=TOOLS).content[0].input == {"city": "\ud83d", "far": "1e999"}
 
 
 def test_the_billing_line_is_dropped_and_a_later_system_message_stays_in_place(agent):

@@ -47,7 +47,6 @@ def test_a_body_that_is_no_json_object_is_refused(server, body, cause):
         ("prompt", [1, True], "string or a list"),
         ("prompt", [1.5], "string or a list"),
         ("prompt", ["a", 5], "string or a list"),
-        ("prompt", "a\ud800", "surrogate"),
         ("prompt", [-1], "token id -1"),
         ("prompt", [0, VOCAB], f"token id {VOCAB}"),
         ("prompt", [10**30], "outside the vocabulary"),
@@ -66,7 +65,6 @@ def test_a_body_that_is_no_json_object_is_refused(server, body, cause):
         ("stream_options", [], "JSON object"),
         ("stop", 5, "list"),
         ("stop", [None], "string"),
-        ("stop", ["\udc00"], "Unicode"),
         ("stop", ["a" * 257], "256"),
         ("stop", ["a"] * 65, "64"),
         ("n", 0, "greater than"),
@@ -103,14 +101,13 @@ def test_a_bad_field_is_named_with_its_cause(server, field, value, cause):
         ("hi", "messages", "list"),
         (["hi"], "messages[0]", "JSON object"),
         ([{"role": "wizard", "content": "a"}], "messages[0].role", "'assistant'"),
-        ([{"role": "\ud800", "content": "a"}], "messages[0].role", "Unicode"),
+        ([{"role": "\ud800", "content": "a"}], "messages[0].role", "'assistant'"),
         ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].function", "required"),
         (user(None), "messages[0].content", "required"),
         (user(5), "messages[0].content", "string or a list"),
-        (user("\udfff"), "messages[0].content", "surrogate"),
         (user([{"type": "text"}]), "messages[0].content[0]", "needs a text"),
         (user([{"type": "image_url"}]), "messages[0].content", "image_url"),
-        (user([{"type": "\ud800"}]), "messages[0].content[0].type", "Unicode"),
+        (user([{"type": "\ud800"}]), "messages[0].content[0].type", "pattern"),
         (user("raise"), "messages", "roles must alternate"),
     ],
 )
@@ -136,6 +133,37 @@ def test_an_oversized_body_is_refused(server):
 def test_too_many_values_or_too_much_text_is_refused_before_the_work(server):
     assert "2,000,000 commas" in refusal(server, COMPLETIONS, {"prompt": [1] * 2_000_001}, 413)["message"]
     assert "8,388,608" in refusal(server, CHAT, {"messages": user("a" * (9 << 20))}, 413)["message"]
+
+
+def chain(length, link):
+    parts = {str(i): link({"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": parts | {str(length): {"type": "string"}}}
+
+
+def array_of(items, depth=1):
+    return array_of({"type": "array", "items": items}, depth - 1) if depth else items
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        pytest.param(chain(3000, array_of), "references", id="long chain"),
+        pytest.param(chain(60, lambda link: array_of(link, 85)), "references", id="deep chain"),
+        pytest.param({"required": [f"{i:x}" for i in range(34_000)]}, "400 properties", id="names"),
+        pytest.param({"properties": {"k": {"pattern": "a?" * 50_000}}}, "pattern", id="pattern"),
+    ],
+)
+def test_a_schema_that_would_crash_or_stall_llguidance_is_refused_and_as_a_tools_loosened(server, schema, cause):
+    assert (
+        cause
+        in refusal(
+            server, CHAT, {"messages": user("hi"), "response_format": {"type": "json_schema", "schema": schema}}
+        )["message"]
+    )
+    _, answer = server.call(
+        "POST", CHAT, {"messages": user("hi"), "tools": [tool("t", parameters=schema)], "tool_choice": "required"}
+    )
+    assert (cause if "required" in schema else "maximum context length") in answer["error"]["message"]
 
 
 def test_too_many_answers_are_refused(server):

@@ -6,9 +6,10 @@ import logging
 import openai
 import pytest
 
-from ktray.api import errors
+from ktray.api import endpoint, errors
 from ktray.messages.generation import Logprobs, Output, Steering
 from tests.api.samples import ARGUMENTS, ASK, CITY, FED_BACK, PREAMBLE, THOUGHT, TURN, WEATHER
+from tests.api.server import HANG
 
 TOOLS = [{"type": "function", "function": WEATHER}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -78,10 +79,20 @@ def test_wherever_the_limit_falls_a_stream_joins_to_the_whole_answer(agent):
         assert "\ufffd" not in str(whole)
 
 
-def test_a_call_that_the_model_leaves_open_is_closed_unless_the_limit_ended_it(agent):
-    for reason, arguments in [("stop", '{"city": "Oslo"}'), ("length", '{"city": "Oslo"')]:
-        agent.says('<tool_call>{"name": "weather", "arguments": {"city": "Oslo"', reason=reason)
-        assert create(agent, tools=TOOLS).choices[0].message.tool_calls[0].function.arguments == arguments
+def test_only_the_allowed_tools_are_offered(agent):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "launch"}}]
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "weather"}}]}
+    create(agent, tools=tools, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})
+    assert "city" in agent.engine.request.steering.grammar
+    assert "launch" not in agent.prompt
+
+
+def test_an_unstreamed_answer_holds_only_so_many_logprobs(server, monkeypatch):
+    monkeypatch.setattr(endpoint, "MAX_LOGPROBS", 3)
+    server.engine.script = [*[Output((97,), logprobs=(Logprobs(-1.0, ((97, -1.0),)),))] * 2, HANG]
+    with pytest.raises(openai.BadRequestError, match="stream them"):
+        create(server, logprobs=True, top_logprobs=1)
+    assert server.engine.closed.is_set()
 
 
 def test_n_choices_have_their_own_seeds_and_count_the_prompt_once(server):

@@ -64,6 +64,12 @@ def test_options_think_and_format_reach_the_engine(agent):
     assert len({request.sampling.seed for request in agent.engine.requests}) == 3
 
 
+def test_results_find_their_calls_by_name(agent):
+    said = {"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": {}}} for name in "ab"]}
+    agent.ollama.chat("m", [*ASK, said, *({"role": "tool", "tool_name": name, "content": name} for name in "ba")])
+    assert agent.prompt.endswith("[tool]a[tool]b[assistant]")
+
+
 def test_logprobs_come_with_their_tokens(agent):
     agent.engine.script = [Output((97,), "length", logprobs=(Logprobs(-1.0, ((98, -0.5),)),))]
     (entry,) = agent.ollama.generate("m", "a", logprobs=True, top_logprobs=1).logprobs

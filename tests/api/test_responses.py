@@ -90,7 +90,11 @@ def test_custom_and_namespaced_tools_round_trip_and_hosted_ones_are_skipped(agen
             "output": [{"type": "input_image", "image_url": "data:"}],
         },
     ]
-    create(agent, [*ASK, {"type": "web_search_call", "id": "w"}, patch, weather, *results], tools=CODEX_TOOLS)
+    create(
+        agent,
+        [*ASK, {"type": "computer_call_output", "output": {"type": "computer_screenshot"}}, patch, weather, *results],
+        tools=CODEX_TOOLS,
+    )
     assert agent.prompt.endswith(f"{said}[tool]Done[tool][input_image omitted: this model reads only text][assistant]")
 
 

@@ -87,13 +87,14 @@ def test_damaged_text_parses_the_same_wherever_it_is_cut(name, data, start, cut_
         )
     whole = parse(name, [text], start, cut_short)
     assert parse(name, cut(data, text), start, cut_short) == parse(name, text, start, cut_short) == whole
-    assert all(isinstance(arguments, dict) for _, arguments in whole.calls[: -1 if cut_short else None])
+    for _, arguments in whole.calls:  # an object, or an unfinished one that no client can take for the whole
+        assert isinstance(arguments, dict) or arguments[:1] in ("", "{")
 
 
 @every_format
-def test_an_end_token_completes_the_arguments_and_a_limit_does_not(name):
+def test_neither_an_end_token_nor_a_limit_completes_half_an_argument(name):
     text = WRITTEN[name].partition("lo")[0]
-    assert read(stand_in(name), text, TOOLS) == Answer(calls=[("weather", {"city": "Os"})])
+    assert read(stand_in(name), text, TOOLS) == Answer(calls=[("weather", '{"city": "Os')])
     assert read(stand_in(name), text, TOOLS, ended=False) == Answer(calls=[("weather", '{"city": "Os')])
     assert read(stand_in(name), FORMATS[name].layout.render([OSLO])[:-1], TOOLS, ended=False) == Answer(calls=[OSLO])
 
@@ -175,12 +176,13 @@ def test_the_liberties_that_models_take_are_understood(name, text):
     assert read(stand_in(name), text, TOOLS) == Answer(calls=[OSLO])
 
 
-def test_broken_json_is_mended_or_else_closed():
+def test_broken_json_is_mended_or_else_left_unfinished():
     def answer(arguments):
         return read(stand_in("hermes"), f'<tool_call>{{"name": "other", "arguments": {arguments}}}</tool_call>', TOOLS)
 
     assert answer('{"a": "x\n\\d\\u00e9\\u0", "b": [None,]}').calls == [("other", {"a": "x\n\\dé\\u0", "b": [None]})]
-    assert answer('{"a": [1, oops]}') == Answer(", oops]}}", [("other", {"a": [1]})])
+    assert answer('{"a": [1, oops]}') == Answer(", oops]}}", [("other", '{"a": [1')])
+    assert answer('{"a": "rm /tmp/"my dir"/x"}').calls == [("other", '{"a": "rm /tmp/"')]
 
 
 @pytest.mark.parametrize(

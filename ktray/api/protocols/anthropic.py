@@ -15,7 +15,7 @@ from ktray.api.protocols.openai import Format
 from ktray.api.query import EFFORTS
 from ktray.api.routes import Json, Protocol, Route
 from ktray.api.service import Service
-from ktray.api.transcript import MAX_MESSAGES, Piece, Transcript, as_parts
+from ktray.api.transcript import MAX_MESSAGES, Piece, Transcript, as_parts, is_unfinished, text_of
 from ktray.chat.conversation import Chat, Tool, ToolCall
 from ktray.settings import Effort
 
@@ -53,7 +53,7 @@ class _Block(Piece):
         match self.source:
             case {"type": "text", "data": str(document)}:
                 return document
-        return self.tool_name or super().words
+        return text_of(self.content) if self.content else self.tool_name or super().words
 
 
 def _as_blocks(value: Any) -> Any:
@@ -118,7 +118,7 @@ class MessagesRequest(Sampled):
             not choice.disable_parallel_tool_use,
             self.output_config.format.wanted,
             *self._thinking(),
-            continues=messages[-1].role == "assistant" and not messages[-1].tool_calls,
+            continues=is_unfinished(messages),
         )
 
     def _tools(self) -> list[Tool]:
@@ -132,7 +132,7 @@ class MessagesRequest(Sampled):
 
     def _thinking(self) -> tuple[bool | None, int | None]:
         effort, thinking = self.output_config.effort, self.thinking
-        switch, budget = EFFORTS[effort] if effort else (None, None)
+        switch, budget = EFFORTS[effort]
         if thinking is None:
             return switch, budget
         return thinking.type != "disabled", budget if thinking.budget_tokens is None else thinking.budget_tokens

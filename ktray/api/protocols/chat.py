@@ -82,9 +82,15 @@ class _Named(Fields):
     name: str
 
 
+class _Allowed(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[FunctionTool] = Field([], fail_fast=True)
+
+
 class _ToolChoice(Fields):
-    type: Literal["auto", "none", "required", "function"]
+    type: Literal["auto", "none", "required", "function", "allowed_tools"]
     function: _Named | None = None
+    allowed_tools: _Allowed = _Allowed.model_validate({})
 
 
 def as_choice(value: Any) -> Any:
@@ -106,6 +112,7 @@ class Conversation(Fields):
     continue_final_message: bool = False
 
     def chat(self, schema: Json | None = None) -> Chat:
+        mode: Literal["auto", "none", "required"]
         transcript, tools, choice = Transcript(), function_tools(self.tools), self.tool_choice
         for index, message in enumerate(self.messages):
             transcript.add(
@@ -117,22 +124,21 @@ class Conversation(Fields):
                 tool_calls=[each.call() for each in message.tool_calls],
                 tool_call_id=message.tool_call_id,
             )
-        mode = "required" if choice.type == "function" else choice.type
+        if choice.type == "allowed_tools":
+            names = {tool.name for tool in function_tools(choice.allowed_tools.tools)}
+            tools, mode = [tool for tool in tools if tool.name in names], choice.allowed_tools.mode
+        else:
+            mode = "required" if choice.type == "function" else choice.type
         return Chat(
             transcript.messages(),
             tools,
             tool_choice(tools, mode, choice.function.name if choice.function else None),
             self.parallel_tool_calls,
             schema,
-            *self._thinking(),
+            *EFFORTS[self.reasoning_effort],
             continues=self.continue_final_message and self.messages[-1].role == "assistant",
             template_variables=self.chat_template_kwargs,
         )
-
-    def _thinking(self) -> tuple[bool | None, int | None]:
-        switch, budget = EFFORTS[self.reasoning_effort] if self.reasoning_effort else (None, None)
-        variables = map(self.chat_template_kwargs.get, ("enable_thinking", "thinking"))
-        return next((value for value in variables if isinstance(value, bool)), switch), budget
 
 
 class ChatRequest(CommonRequest, Conversation):

@@ -43,6 +43,7 @@ def _complete(service: Service, request: CompletionRequest) -> Generation:
         raise unsupported("suffix", "write the model's own fill-in-the-middle tokens into the prompt")
     query = request.query(
         request.prompt,
+        request.echo,
         usual_max_tokens=16,
         schema=request.response_format.wanted,
         logprobs=request.logprobs,

@@ -19,7 +19,7 @@ from ktray.api.protocols.openai import scored_tokens
 from ktray.api.query import EFFORTS, Prompt
 from ktray.api.routes import Json, Protocol, Route
 from ktray.api.service import Service
-from ktray.api.transcript import MAX_MESSAGES, Piece, Role, Transcript
+from ktray.api.transcript import MAX_MESSAGES, Piece, Role, Transcript, is_unfinished
 from ktray.chat.conversation import Chat, Tool
 from ktray.settings import Effort
 
@@ -64,7 +64,7 @@ class _Request(Fields):
     def chat(self, transcript: Transcript, tools: list[Tool]) -> Chat:
         switch, budget = EFFORTS[self.think] if isinstance(self.think, str) else (self.think, None)
         messages = transcript.messages()
-        continues = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        continues = is_unfinished(messages)
         return Chat(messages, tools, schema=self.format, thinking=switch, thinking_budget=budget, continues=continues)
 
     def answer(self, service: Service, prompt: Prompt | None) -> Response | Json:
@@ -92,6 +92,7 @@ class _Message(Fields):
     images: list[str] = Field([], max_length=1000)
     tool_calls: list[FunctionCall] = Field([], fail_fast=True)
     tool_call_id: str = ""
+    tool_name: str = ""
 
 
 class OllamaChatRequest(_Request):
@@ -116,6 +117,7 @@ def _chat(service: Service, request: OllamaChatRequest) -> Response | Json:
             message.role,
             _pieces(message.content, message.images),
             f"messages[{index}].images",
+            name=message.tool_name,
             reasoning=message.thinking,
             tool_calls=[each.call() for each in message.tool_calls],
             tool_call_id=message.tool_call_id,

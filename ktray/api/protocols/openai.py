@@ -70,10 +70,10 @@ class CommonRequest(Sampled):
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
 
-    def query(self, prompts: Sequence[Prompt], **others: Any) -> Query:
+    def query(self, prompts: Sequence[Prompt], echo: bool = False, **others: Any) -> Query:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "ask for n choices with logprobs, and pick one")
-        if self.max_tokens == 0 and not getattr(self, "echo", False):
+        if self.max_tokens == 0 and not echo:
             raise ApiError("max_tokens: must be greater than 0, unless echo is set", "max_tokens")
         return super().query(
             prompts,

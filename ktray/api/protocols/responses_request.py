@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from ktray.api.body import Fields
 from ktray.api.endpoint import to_json
@@ -19,6 +19,10 @@ from ktray.chat.conversation import Chat, Tool, ToolCall
 from ktray.settings import Effort
 
 _STATELESS = "ktray stores no responses, so send the whole conversation as input"
+_ITEM_TYPES = {
+    *("message", "reasoning", "additional_tools", "tool_search_output"),
+    *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+}
 # Models know only functions, so a custom tool becomes one with a single argument.
 _FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -87,6 +91,13 @@ class _Item(Fields):
     input: str = ""
     output: Pieces = Field([])
     tools: list[_Tool] = Field([], fail_fast=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_fields(cls, value: Any) -> Any:
+        """Those of hosted tools use the same names for other things."""
+        is_other = isinstance(value, dict) and isinstance(kind := value.get("type"), str) and kind not in _ITEM_TYPES
+        return {"type": kind} if is_other else value
 
     def add_to(self, transcript: Transcript, param: str) -> None:
         match self.type:
@@ -171,7 +182,7 @@ class ResponsesRequest(Sampled):
             tool_choice(tools, mode, choice.name and _flat_name(choice.namespace, choice.name)),
             self.parallel_tool_calls,
             self.text.format.wanted,
-            *(EFFORTS[effort] if effort else (None, None)),
+            *EFFORTS[effort],
         )
 
     def settings(self) -> Json:

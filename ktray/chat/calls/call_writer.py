@@ -28,10 +28,9 @@ class CallWriter:
         self._pass_on(CallStart(name))
 
     def abandon(self) -> None:
-        """Gives back the text that made no sense, and completes the arguments as far as they came."""
+        """Gives back the text that made no sense. Completing the arguments would have a client run half a command."""
         self._reader.rewind()
-        while self.arguments.closers:
-            self.arguments.close()
+        self.arguments.closers.clear()
 
     def _write(self, text: str) -> None:
         self._pass_on(CallArguments(text))

@@ -1,4 +1,4 @@
-"""Copies JSON as it is generated, so that what has been passed on can always be completed."""
+"""Copies JSON as it is generated, and mends the slips that have only one meaning."""
 
 import json
 import re

@@ -12,7 +12,8 @@ from ktray.chat.calls.call_writer import NAME
 from ktray.chat.calls.json_copy import PYTHON_LITERALS, SCALAR, JsonWriter, dump
 from ktray.chat.calls.schemas import Schema, properties, required, standalone, type_of, types, variants
 from ktray.chat.lark import ANY_TEXT, Lark, either, json_value, literal, without
-from ktray.chat.reader import Reader, Reading
+from ktray.chat.reader import MalformedError, Reader, Reading, Sink
+from ktray.chat.schema_limits import excess
 
 # Counting costs the lexer states for each character, and after some thousands it gives up in mid-answer.
 _LONGEST_COUNTED = 512
@@ -30,6 +31,7 @@ class Tags:
 
     def read(self, reader: Reader, out: JsonWriter, schema: Schema) -> Reading[None]:
         out.open("{", "}")
+        schema = {} if excess(schema) else schema
         forms, comma = [properties(form) for form in variants(schema, schema)], ""
         while (yield from reader.accept(self.before_key)):
             key = (yield from reader.word(NAME)).strip()
@@ -50,11 +52,11 @@ class Tags:
         nested = {"{": "object", "[": "array"}.get((yield from reader.peek())) in allowed and not text
         if "string" not in allowed or nested or (yield from reader.sees(*ends)):
             pieces = [text]
-            reader.take(len((yield from reader.until(ends, pieces.append))))
+            yield from _read_until(reader, ends, pieces.append)
             out.write(lead + _typed("".join(pieces), allowed))
         else:
             out.open(lead + dump(text)[:-1], '"')
-            reader.take(len((yield from reader.until(ends, out.characters))))
+            yield from _read_until(reader, ends, out.characters)
             out.close()
 
     def rule(self, lark: Lark, schema: Schema) -> str:
@@ -82,6 +84,12 @@ class Tags:
                 yield from (literal(text + self.after_value) for text in _spellings(value))
         if others := sorted(allowed - {"string", "boolean", "null"}):
             yield f"{json_value(standalone({**schema, 'type': others}, root), lenient=True)} {end}"
+
+
+def _read_until(reader: Reader, ends: tuple[str, ...], sink: Sink) -> Reading[None]:
+    if not (end := (yield from reader.until(ends, sink))):
+        raise MalformedError
+    reader.take(len(end))
 
 
 def _spellings(value: Any) -> list[str]:
