@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, DynamicCache
 
 from tests.api.test_fuzzing import fuzz
 from tests.support.granite import GRANITE, TEXT, granite_folder, reference_model
@@ -25,7 +25,7 @@ QUESTIONS = [
         ("When is the range greatest?", ["At new moon and at full moon", "In the spring"]),
     ]
 ]
-# A wrong position or a shifted token is off by whole nats. BF16 weights with float16 KV come within a few thousandths.
+# A wrong position or a shifted token is off by whole nats.
 NATS = 0.05
 
 
@@ -62,6 +62,13 @@ def evaluate(url, folder):
     return [float(likelihood) for likelihood, _ in answers], [str(greedy) == "True" for _, greedy in answers]
 
 
+class Float16Cache(DynamicCache):
+    """Keeps keys and values as ktray does. That alone moves `transformers` by 0.06 nats on the least likely choice."""
+
+    def update(self, keys, values, *arguments, **options):
+        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
+
+
 def expected():
     tokenizer, model = AutoTokenizer.from_pretrained(granite_folder()), reference_model(granite_folder())
     for question in QUESTIONS:
@@ -69,7 +76,7 @@ def expected():
         for choice in question["choices"]:
             tokens = torch.tensor(tokenizer.encode(f"{question['question']} {choice}"))
             with torch.no_grad():
-                scores = model(tokens[None]).logits[0, known - 1 : -1].log_softmax(-1)
+                scores = model(tokens[None], past_key_values=Float16Cache()).logits[0, known - 1 : -1].log_softmax(-1)
             yield scores.gather(1, tokens[known:, None]).sum().item(), torch.equal(scores.argmax(-1), tokens[known:])
 
 
