@@ -19,6 +19,7 @@ TOKEN_COUNTS = (
     "max_tokens",
     "reasoning_budget",
 )  # which may be written as 32k
+ENDPOINT_OPTIONS = ("api_key_file", "cors_origins", "log_requests", "drain_timeout")  # the same for all of its models
 _DEFAULT_DISK_BYTES = 64 << 30
 _SAMPLING = "For requests that give none. Default: the model's own, else {}."
 
@@ -55,6 +56,13 @@ class Settings(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where stages run: auto, cpu or cuda.")
     stages: int | None = Field(
         None, ge=1, description="Pipeline stages. Default: one per GPU. More stages than GPUs share them."
+    )
+    nodes: int | None = Field(
+        None, ge=1, le=64, description="The Ray nodes that one replica spans. Default: the fewest that it fits."
+    )
+    replicas: int = Field(1, ge=1, le=256, description="Copies of the model behind the router.")
+    max_replicas: int | None = Field(
+        None, ge=1, le=256, description="Add replicas up to this number while requests queue. Default: add none."
     )
     layer_split: str | None = Field(
         None, description="How many layers each stage has, such as '30,31'. Default: in proportion to free GPU memory."
@@ -142,6 +150,20 @@ class Settings(BaseModel):
         None,
         description="The origins whose pages may call the API, such as 'https://a.example,https://b.example', or *.",
     )
+    log_requests: bool = Field(True, description="Log one line for each request, with its id and without its text.")
+    cluster_wait: float = Field(
+        180, ge=0, le=86400, description="The seconds that a replica waits for the nodes or resources that it lacks."
+    )
+    hang_timeout: float = Field(
+        10, ge=2, le=3600, description="The seconds of silence after which an actor is replaced."
+    )
+    step_timeout: float = Field(600, ge=1, le=86400, description="The seconds after which a step counts as hung.")
+    max_restarts: int = Field(
+        8, ge=0, description="Recoveries in a row, with no request finished between, before a replica gives up."
+    )
+    drain_timeout: float = Field(
+        120, ge=0, le=86400, description="The seconds that running requests get to finish at a shutdown or redeploy."
+    )
     micro_batches: int | None = Field(
         None,
         ge=1,
@@ -199,6 +221,13 @@ class Settings(BaseModel):
             raise ValueError("every node needs at least one CPU")
         return text
 
+    @field_validator("max_replicas")
+    @classmethod
+    def _check_max_replicas(cls, most: int | None, info: ValidationInfo) -> int | None:
+        if most is not None and most < (least := info.data.get("replicas", 1)):
+            raise ValueError(f"it must be at least replicas, which is {least}")
+        return most
+
     @field_validator("gpu_expert_cache")
     @classmethod
     def _check_cache(cls, text: str | None) -> str | None:
@@ -242,6 +271,10 @@ class Settings(BaseModel):
         return len(parse_counts(self.layer_split)) if self.layer_split else self.stages
 
     @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas
+
+    @property
     def served_name(self) -> str:
         if self.model_name or HUB_ID.fullmatch(self.model):
             return self.model_name or self.model
@@ -250,9 +283,7 @@ class Settings(BaseModel):
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Keys may be spelt as on the command line, and null means the default."""
-    given = {str(key).lstrip("-").replace("-", "_"): value for key, value in values.items()}
-    if len(given) < len(values):
-        raise KtrayError("an option is given twice, in two spellings")
+    given = _respelt(values)
     if "api_key" in given:
         raise KtrayError("api_key cannot be among the args, which Serve logs; use api_key_file, or KTRAY_API_KEY")
     try:
@@ -261,6 +292,40 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         )
     except ValidationError as error:
         raise KtrayError(explain_problems(error, "option", [*Settings.model_fields])) from None
+
+
+def parse_models(values: Mapping[str, Any]) -> list[Settings]:
+    """The options of one model, or a list of those under `models`, for which the other keys are defaults."""
+    shared = _respelt(values)
+    if (listed := shared.pop("models", None)) is None:
+        return [parse_settings(shared)]
+    if not (isinstance(listed, list) and listed and all(isinstance(each, Mapping) for each in listed)):
+        raise KtrayError("models must be a list with the options of each model, such as [{model: org/repo}]")
+    if "model" in shared:
+        raise KtrayError("give either model or models")
+    models = []
+    for number, own in enumerate(map(_respelt, listed), 1):
+        try:
+            if misplaced := [name for name in ENDPOINT_OPTIONS if name in own]:
+                raise KtrayError(f"{misplaced[0]} holds for the whole endpoint, so give it beside models")
+            models.append(parse_settings(shared | own))
+        except KtrayError as error:
+            raise KtrayError(f"entry {number} of models: {error}") from None
+    check_names(models)
+    return models
+
+
+def check_names(models: Sequence[Settings]) -> None:
+    names = [settings.served_name for settings in models]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise KtrayError(f"two models are named {repeated[0]!r}; give each its own model_name")
+
+
+def _respelt(values: Mapping[str, Any]) -> dict[str, Any]:
+    given = {str(key).lstrip("-").replace("-", "_"): value for key, value in values.items()}
+    if len(given) < len(values):
+        raise KtrayError("an option is given twice, in two spellings")
+    return given
 
 
 def as_options(changes: Mapping[str, Any]) -> list[str]:

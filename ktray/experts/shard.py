@@ -26,14 +26,16 @@ _MEASURED_TOKENS = 256
 
 @dataclass(frozen=True)
 class ShardPlan:
-    index: int
+    index: int  # among the `count` on its host, which share each expert
     count: int
     cpus: tuple[int, ...]  # one for each thread
     shares_cores: bool  # with a stage or another shard, so waiting threads must not spin
     layout: Layout  # of its mailboxes
-    expert_bytes: int  # of all shards together
+    expert_bytes: int  # of all shards on its host together
     from_disk: bool = False  # experts stay in the mapped file, and are read when a token needs them
     idlers: bool = False
+    host: int = 0  # among the plan's
+    binds: bool = True  # its threads to `cpus`, which it does not if another deployment has them
 
 
 class ExpertShard:
@@ -50,7 +52,7 @@ class ExpertShard:
         self._remote_lock = threading.Lock()
         max_tokens, hidden = self._remote.arrays["x"].shape
         top_k = self._remote.arrays["ids"].shape[1]
-        self._kernel = ExpertKernel(plan.cpus, plan.shares_cores, hidden, top_k, max_tokens)
+        self._kernel = ExpertKernel(pool_cpus(plan.cpus, plan.binds), plan.shares_cores, hidden, top_k, max_tokens)
         if plan.idlers:
             self._kernel.native.pool.start_idlers()
 
@@ -132,6 +134,11 @@ class ExpertShard:
     def __del__(self) -> None:
         """The threads must end before the mailboxes and weights that they read are released."""
         self.close()
+
+
+def pool_cpus(cpus: Sequence[int], binds: bool) -> Sequence[int]:
+    """A thread pool leaves a thread unpinned whose CPU is negative."""
+    return cpus if binds else [-1] * len(cpus)
 
 
 def check_from_disk(experts: Sequence[Expert]) -> None:

@@ -1,8 +1,10 @@
 """What passes between the router and the engine."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
+
+from prometheus_client import Metric
 
 from ktray.messages.pages import CacheStats
 
@@ -45,6 +47,7 @@ class Request:
     # How many of the likeliest tokens to report beside each token's own log-probability. None reports nothing.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    answered: tuple[int, ...] = ()  # by a replica that is gone. They count towards `max_tokens`, and are not sent again
 
 
 @dataclass(frozen=True)
@@ -72,15 +75,29 @@ class EngineLimits:
     vocab_size: int
 
 
+@dataclass(frozen=True)
+class Health:
+    """Of one model. While it recovers, requests are taken and wait."""
+
+    status: Literal["ok", "recovering", "loading", "failed"]
+    replicas: int = 0  # that take requests
+    cause: str | None = None  # what failed, or what loading waits for
+    progress: dict[str, float] = field(default_factory=dict)  # of a replica that is loading, from 0 to 1 by task
+
+
 class EngineClient(Protocol):
-    """The engine as the HTTP layer sees it. Each method raises `UnavailableError` if it cannot serve."""
+    """The engine as the HTTP layer sees it. If it cannot serve, methods raise `UnavailableError`."""
 
     def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """Only the last output has a finish reason. Closing the generator cancels the request."""
 
     async def limits(self) -> EngineLimits: ...
 
-    async def check_health(self) -> None: ...
+    async def health(self) -> Health:
+        """Raises nothing, and answers within seconds."""
+
+    async def metrics(self) -> list[Metric]:
+        """Likewise. Each replica has families of its own, whose samples have the labels `model_name` and `engine`."""
 
     async def stats(self) -> dict[str, Any]:
         """`EngineStats`, as JSON."""

@@ -7,12 +7,15 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
 from ktray.settings import parse_cpu_list
 
 OLDEST_CAPABILITY = 8.0  # the RTX 30 series and the A100
+
+Role = Literal["any", "stages", "experts"]  # what a host of a cluster may run
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Hardware:
     pinned_limit: int | None = None
     available_bytes: int | None = None  # what other programs leave
     object_store_bytes: int | None = None  # if Ray is running already
+    name: str = ""  # in a cluster
+    role: Role = "any"
+    taken_cpus: frozenset[int] = frozenset()  # that other deployments have pinned threads to
 
     @property
     def cpus(self) -> frozenset[int]:

@@ -29,6 +29,10 @@ class StagePlan:
     cached_experts: int = 0  # of each
     stream_bytes: int = 0
     pinned_layers: int = 0
+    # Among the plan's hosts: its own, and the one whose shards serve it.
+    host: int = 0
+    expert_host: int = 0
+    binds: bool = True  # its threads to `cpus`
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class DeploymentPlan:
     max_sequences: int  # in a step
     notes: tuple[str, ...]  # for the user
     ram_pages: int = 0  # that the prefix cache keeps in host memory
+    hosts: tuple[str, ...] = ("",)  # the names of those in use; the first has the first stage
 
     @property
     def attention(self) -> AttentionSpec:
@@ -119,6 +124,19 @@ class DeploymentPlan:
 
     def host_layers_of(self, stage: int) -> list[int]:
         return [layer for layer in self.host_expert_layers if layer in self.stages[stage].layers]
+
+    def shards_of(self, stage: int) -> list[int]:
+        """Those that it calls, by their places in `shards`."""
+        return [number for number, shard in enumerate(self.shards) if shard.host == self.stages[stage].expert_host]
+
+    def layers_on(self, host: int) -> list[int]:
+        """Whose experts its shards hold."""
+        served = (index for index, stage in enumerate(self.stages) if stage.expert_host == host)
+        return [layer for index in served for layer in self.host_layers_of(index)]
+
+    def bound_cpus(self, host: int) -> set[int]:
+        parts: list[StagePlan | ShardPlan] = [*self.stages, *self.shards]
+        return {cpu for part in parts if part.host == host and part.binds for cpu in part.cpus}
 
     def slot_bytes(self, stage: int) -> int:
         """What its cache needs for one expert of each layer."""

@@ -10,6 +10,7 @@ from ktray.attention.cpu import CpuAttention
 from ktray.errors import PlanError
 from ktray.exchange.mailbox import Mailbox
 from ktray.experts.client import CpuExpertClient, ExpertClient, ExpertExchange, NoExperts
+from ktray.experts.shard import pool_cpus
 from ktray.models.model import Model
 from ktray.ops.base import Ops
 from ktray.ops.cpu import CpuOps
@@ -33,8 +34,8 @@ def open_device(plan: DeploymentPlan, stage: int, model: Model, mailboxes: list[
     """Builds or loads every kernel, so that a broken installation shows before any weight is read."""
     spec, limits = plan.attention, plan.attention_limits(stage)
     if plan.stages[stage].gpu is None:
-        cpu = CpuOps(plan.stages[stage].cpus, shares_cores=True)
-        if any(shard.idlers for shard in plan.shards):
+        cpu = CpuOps(pool_cpus(plan.stages[stage].cpus, plan.stages[stage].binds), shares_cores=True)
+        if any(shard.idlers for shard in plan.shards if shard.host == plan.stages[stage].host):
             cpu.pool.start_idlers()
         client = CpuExpertClient(mailboxes, cpu)
         return Device(cpu, CpuAttention(cpu, spec, limits), client, client)
