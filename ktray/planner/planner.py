@@ -27,20 +27,24 @@ _RAM_POOLS, _RAM_SHARE = 4, 1 / 4  # the prefix cache's default: so many KV pool
 _USEFUL_CONTEXT = 2048  # a way out that leaves less is offered only if there is no other
 
 
-class DoesNotFit(PlanError):
+class LacksHardware(PlanError):
+    """More nodes, GPUs or memory could cure it."""
+
+
+class DoesNotFit(LacksHardware):
     """`way_out` holds changes to the settings that are known to make it fit, if any do."""
 
     plan: DeploymentPlan
     way_out: dict[str, Any]
 
 
-def make_plan(settings: Settings, model: Model, hardware: Hardware) -> DeploymentPlan:
-    return Planner(model, hardware).plan(settings)
+def make_plan(settings: Settings, model: Model, *hosts: Hardware) -> DeploymentPlan:
+    return Planner(model, *hosts).plan(settings)
 
 
 class Planner:
-    def __init__(self, model: Model, hardware: Hardware) -> None:
-        self.model, self.hardware, self.sizes = model, hardware, WeightSizes.of(model)
+    def __init__(self, model: Model, *hosts: Hardware) -> None:
+        self.model, self.hardware, self.sizes = model, hosts[0], WeightSizes.of(model)
 
     def plan(self, settings: Settings) -> DeploymentPlan:
         plan = self._attempt(settings)
@@ -57,6 +61,10 @@ class Planner:
 
     def memory(self, plan: DeploymentPlan) -> Memory:
         return measure_plan(plan, self.hardware)
+
+    def host_bytes(self, plan: DeploymentPlan) -> list[int]:
+        """The host memory that is planned on each of `plan.hosts`."""
+        return [self.memory(plan).host.used]
 
     def _attempt(self, settings: Settings) -> DeploymentPlan:
         """It may not fit. Unless the pool's size is given, that shrinks as far as the context allows."""
