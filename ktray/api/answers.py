@@ -99,6 +99,7 @@ class Answers:
         self._engine, self._traffic, self._by_prompt = engine, traffic, by_prompt
         self.choices = [choice for choices in by_prompt for choice in choices]
         self.unfinished = len(self.choices)
+        self.finishes: set[Finish] = set()
         self._ready: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self.choices))
 
     @property
@@ -139,6 +140,7 @@ class Answers:
             async with aclosing(self._engine.generate(choice.request)) as outputs:
                 async for output in outputs:
                     if (delta := choice.read(output)).finish:
+                        self.finishes.add(delta.finish)
                         break
                     await self._ready.put(delta)
                 else:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
-from ktray.api.errors import ApiError, quoted, warn_once
+from ktray.api.errors import ApiError, DisconnectError, quoted, warn_once
 from ktray.chat.text_stream import whole_characters
 from ktray.errors import format_bytes
 
@@ -32,6 +32,16 @@ class Fields(BaseModel):
         return {key: item for key, item in value.items() if item is not None}
 
 
+class ModelRequest(Fields):
+    """A whole body."""
+
+    model: str = ""
+
+    @property
+    def asked_model(self) -> str:
+        return self.model
+
+
 F = TypeVar("F", bound=Fields)
 
 
@@ -47,7 +57,7 @@ async def read_body(request: Request) -> bytes:
             if len(body) > MAX_BODY_BYTES:
                 raise too_large(f"the request body is larger than {format_bytes(MAX_BODY_BYTES)}")
     except ClientDisconnect:
-        raise ApiError("the connection closed before the request body ended") from None
+        raise DisconnectError from None
     return bytes(body)
 
 
@@ -100,7 +110,7 @@ def _checked(value: Any, path: _Path) -> Any:
 
 
 def _unknown(value: dict[str, Any], schema: type[Fields]) -> Iterator[str]:
-    known = {*schema.model_fields, "model"}
+    known = schema.model_fields
     return (name for name, item in value.items() if item is not None and name not in known)
 
 

@@ -9,7 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ktray.api.answers import MAX_LOGPROBS, Answers, Delta, Usage, joined
-from ktray.api.errors import ApiError, logger
+from ktray.api.errors import ApiError, DisconnectError, logger
+from ktray.api.ledger import Record, record_of
 
 HEARTBEAT_SECONDS = 5.0  # clients and proxies give up on a silent stream, and a prompt may take minutes
 
@@ -29,6 +30,7 @@ def named_event(name: str, /, **fields: Any) -> str:
 class Reply(Protocol):
     """How a protocol words the answer to one request. A stream's pieces may be empty, but for its heartbeat."""
 
+    id: str  # empty in a protocol that gives an answer none
     streamed: bool
     media_type: str  # of the stream
 
@@ -56,7 +58,9 @@ class Generation(Response):
         self._answers, self._reply = answers, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._stream(send) if self._reply.streamed else self._send_whole(scope, receive, send)
+        record = record_of(scope)
+        record.id = self._reply.id
+        answer = self._stream(record, send) if self._reply.streamed else self._send_whole(scope, receive, send)
         tasks = [asyncio.create_task(job) for job in (answer, _disconnect(receive))]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -64,6 +68,9 @@ class Generation(Response):
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            record.usage = self._answers.usage
+        if tasks[0].cancelled():
+            record.fail(DisconnectError())
         for task in tasks:
             if not task.cancelled():
                 task.result()
@@ -84,15 +91,18 @@ class Generation(Response):
                 text.writelines(pieces)
                 return Response(text.getvalue(), media_type="application/json")
 
-        await (await asyncio.to_thread(worded))(scope, receive, send)
+        response = await asyncio.to_thread(worded)
+        self._note_finish(record_of(scope))
+        await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, record: Record, send: Send) -> None:
         answers, reply, clock = self._answers, self._reply, asyncio.get_running_loop().time
         async with answers.running():
             # The headers wait a while for the first output, so that a request that never starts gets an error status.
             delta = await self._next(deadline := clock() + HEARTBEAT_SECONDS)
             headers = {"content-type": reply.media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
             raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+            record.status = 200
             await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
             text = reply.start(answers.usage)
             try:
@@ -100,6 +110,7 @@ class Generation(Response):
                     text += await self._worded(delta)
                     if delta and not answers.unfinished:
                         text += reply.end(delta, answers.usage)
+                        self._note_finish(record)
                         break
                     if text or clock() >= deadline:
                         body = (text or reply.heartbeat()).encode()
@@ -107,11 +118,15 @@ class Generation(Response):
                         text, deadline = "", clock() + HEARTBEAT_SECONDS
                     delta = await self._next(deadline)
             except Exception as error:
-                failure = ApiError.of(error)
+                record.fail(failure := ApiError.of(error))
                 if failure.status == 500:
                     logger.exception("a stream failed")
                 text += reply.failure(failure)
         await send({"type": "http.response.body", "body": text.encode()})
+
+    def _note_finish(self, record: Record) -> None:
+        """Before the last bytes are sent, since a client that has them may leave at once."""
+        record.end(",".join(sorted(self._answers.finishes)))
 
     async def _next(self, deadline: float) -> Delta | None:
         try:
@@ -126,6 +141,20 @@ class Generation(Response):
         if delta and delta.prompt_logprobs:  # a long prompt's would hold up other streams
             return await asyncio.to_thread(self._reply.chunk, delta)
         return self._reply.chunk(delta) if delta else ""
+
+
+class FailedStream(Response):
+    """For an error that a protocol reports only inside a stream."""
+
+    def __init__(self, reply: Reply, error: ApiError) -> None:
+        super().__init__(reply.start(Usage()) + reply.failure(error), media_type=reply.media_type)
+        self._id, self._error = reply.id, error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = record_of(scope)
+        record.id, record.status = self._id, self.status_code
+        record.fail(self._error)
+        await super().__call__(scope, receive, send)
 
 
 async def _disconnect(receive: Receive) -> None:

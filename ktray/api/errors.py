@@ -38,6 +38,13 @@ class ContextError(ApiError):
         self.tokens, self.context = tokens, context
 
 
+class DisconnectError(ApiError):
+    """Nobody receives it, but it is logged and counted, with the status that nginx has for it."""
+
+    def __init__(self) -> None:
+        super().__init__("the client closed the connection", code="cancelled", status=499)
+
+
 def unsupported(field: str, way_out: str = "leave it out") -> ApiError:
     return ApiError(f"{field} is not supported; {way_out}", field, "unsupported_parameter")
 

@@ -1,13 +1,14 @@
-"""How a protocol declares itself."""
+"""How a protocol declares itself. A handler's docstring describes its route."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from starlette.responses import Response
 
-from ktray.api.body import Fields
+from ktray.api.body import ModelRequest
 from ktray.api.errors import ApiError
+from ktray.api.models import Models
 from ktray.api.service import Service
 
 Json = dict[str, Any]
@@ -15,14 +16,23 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Route:
-    """A POST if it has a `body`, and else a GET."""
+    """A POST, for the model that its body names."""
 
     path: str
-    handle: Callable[[Service, Any], Response | Json]  # runs in a thread, and its docstring describes the route
-    body: type[Fields] | None = None
+    handle: Callable[[Service, Any], Response | Json]  # runs in a thread
+    body: type[ModelRequest]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A GET. Its handler is given the name in the path's or the query's `model`, or an empty one."""
+
+    path: str
+    handle: Callable[[Models, str], Awaitable[Json]]
+    of_one_model: bool = False
 
 
 @dataclass(frozen=True)
 class Protocol:
-    routes: Sequence[Route]
+    routes: Sequence[Route | Lookup]
     error: Callable[[ApiError], Json]

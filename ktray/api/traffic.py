@@ -6,24 +6,31 @@ from contextlib import contextmanager
 from ktray.api.errors import ApiError
 
 
-class Traffic:
-    """For one event loop."""
+class Limit:
+    """For one event loop. `holders` says what takes its places."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self._taken = capacity, 0
-        self.totals = dict.fromkeys(("requests", "prompt_tokens", "cached_tokens", "completion_tokens"), 0)
+    def __init__(self, capacity: int, holders: str) -> None:
+        self.capacity, self._holders, self._taken = capacity, holders, 0
 
     @contextmanager
     def places(self, count: int) -> Iterator[None]:
         """An idle server takes any request, since waiting could not help it."""
-        if self._taken and self._taken + count > self._capacity:
-            message = f"the queue is full, with {self._taken} answers running or waiting; retry, or raise --max-queue"
+        if self._taken and self._taken + count > self.capacity:
+            message = f"the queue is full, with {self._taken} {self._holders}; retry, or raise --max-queue"
             raise ApiError(message, code="rate_limit_exceeded", status=429)
         self._taken += count
         try:
             yield
         finally:
             self._taken -= count
+
+
+class Traffic(Limit):
+    """Of one model."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity, "answers running or waiting")
+        self.totals = dict.fromkeys(("requests", "prompt_tokens", "cached_tokens", "completion_tokens"), 0)
 
     def count(self, prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> None:
         for name, more in zip(self.totals, (1, prompt_tokens, cached_tokens, completion_tokens), strict=True):

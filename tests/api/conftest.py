@@ -1,8 +1,10 @@
 import pytest
 
+from ktray.api.models import ServedModel
 from ktray.chat.codec import load_codec
+from ktray.settings import Settings
 from tests.api.samples import AGENT_CONTEXT, AGENT_TEMPLATE
-from tests.api.server import serve
+from tests.api.server import ScriptedEngine, serve
 from tests.chat.files import write_folder
 
 
@@ -35,6 +37,22 @@ def agent(shared_agent):
     """A server whose model reasons and calls tools."""
     shared_agent.engine.reset()
     return shared_agent
+
+
+@pytest.fixture(scope="package")
+def shared_pair(shared_server, agent_codec):
+    small = {"max_batch_size": 1, "max_queue": 1}
+    agent = ServedModel(ScriptedEngine(AGENT_CONTEXT), agent_codec, Settings(model="org/agent", max_tokens=7, **small))
+    with serve(shared_server.codec, Settings(model="org/tiny", **small), others=[agent]) as server:
+        yield server
+
+
+@pytest.fixture
+def pair(shared_pair):
+    """Serves the models of `server` and `agent`, as org/tiny and org/agent, each with two places."""
+    for engine in shared_pair.engines:
+        engine.reset()
+    return shared_pair
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ import ollama
 import openai
 import uvicorn
 
-from ktray.api.app import create_app
-from ktray.messages.generation import EngineLimits, Output
+from ktray.api.app import create_app, drain
+from ktray.api.models import ServedModel
+from ktray.messages.generation import EngineLimits, Health, Output
 from ktray.settings import Settings
 from tests.chat.files import EOS
 
@@ -31,7 +32,8 @@ def grouped(tokens, size, reason):
 class ScriptedEngine:
     """`script` holds outputs to yield, exceptions to raise, events to wait for and HANG.
 
-    It may be a function from the request to those. `failure` fails the other methods.
+    It may be a function from the request to those. `failure` fails the other methods. `state` and `families` are what
+    it reports as its health and metrics.
     """
 
     def __init__(self, context):
@@ -40,7 +42,7 @@ class ScriptedEngine:
 
     def reset(self):
         self.script, self.failure, self.request = [Output(tuple(b"ok"), "length")], None, None
-        self.requests = []
+        self.requests, self.state, self.families = [], None, []
         self.hanging, self.closed = threading.Event(), threading.Event()
         # Held, so that only an explicit close, never the garbage collector, ends a generator.
         self._generators = []
@@ -70,21 +72,32 @@ class ScriptedEngine:
             closed.set()
 
     async def limits(self):
-        await self.check_health()
+        self.check()
         return EngineLimits(self._context, VOCAB)
 
-    async def check_health(self):
+    async def health(self):
+        return self.state or (Health("failed", cause=str(self.failure)) if self.failure else Health("ok", 1))
+
+    async def metrics(self):
+        self.check()
+        return self.families
+
+    async def stats(self):
+        self.check()
+        return {"running": 3, "device": "cpu"}
+
+    def check(self):
         if self.failure:
             raise self.failure
 
-    async def stats(self):
-        await self.check_health()
-        return {"running": 3, "device": "cpu"}
-
 
 class Server:
-    def __init__(self, engine, codec, port):
-        self.engine, self.codec, self.port, self.url = engine, codec, port, f"http://127.0.0.1:{port}"
+    """`engine` and `codec` are those of the first model."""
+
+    def __init__(self, models, app, runner, port):
+        self.engines, self._app, self._runner = [model.engine for model in models], app, runner
+        self.engine, self.codec = models[0].engine, models[0].codec
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
         patient = {"api_key": "unused", "max_retries": 0, "timeout": PATIENCE}
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", **patient)
         self.anthropic = anthropic.Anthropic(base_url=self.url, **patient)
@@ -116,14 +129,23 @@ class Server:
             response = connection.getresponse()
             return response.status, json.load(response)
 
+    def drain(self):
+        """Returns a future, once the drain has begun."""
+        self.call("GET", "/health/live")
+        loop = self._runner.servers[0].get_loop()
+        drained = asyncio.run_coroutine_threadsafe(drain(self._app), loop)
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(PATIENCE)
+        return drained
+
 
 @contextmanager
-def serve(codec, settings=None, key=None, context=CONTEXT, wrap=lambda app: app):
-    engine = ScriptedEngine(context)
-    app = create_app(engine, codec, settings or Settings(model="org/tiny"), key)
+def serve(codec, settings=None, key=None, context=CONTEXT, wrap=lambda app: app, others=()):
+    """`others` are further served models."""
+    models = [ServedModel(ScriptedEngine(context), codec, settings or Settings(model="org/tiny")), *others]
+    app = create_app(models, key)
     runner = uvicorn.Server(uvicorn.Config(wrap(app), log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = Server(engine, codec, listener.getsockname()[1])
+        server = Server(models, app, runner, listener.getsockname()[1])
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
         thread.start()
         try:

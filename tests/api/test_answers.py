@@ -170,7 +170,8 @@ def test_the_model_is_listed_with_its_context_length(server):
 
 
 def test_health_and_stats_report_the_engine(server):
-    assert server.call("GET", "/health") == (200, {"status": "ok"})
+    report = {"status": "ok", "replicas": 1, "cause": None, "progress": {}}
+    assert server.call("GET", "/health") == (200, {"status": "ok", "models": {"org/tiny": report}})
     before = server.call("GET", "/stats")[1]["served"]
     server.engine.script = [Output(tuple(b"ok"), "length", cached_tokens=16)]
     server.complete(prompt="x" * 20)

@@ -192,7 +192,9 @@ def test_unknown_fields_and_hosted_tools_are_logged_once_as_text_and_prompts_nev
     with caplog.at_level(logging.DEBUG, "ktray"):
         for _ in range(2):
             create(agent, tools=[{"type": "crystal_ball"}], extra_body={"tint\nERROR": "secret"})
-    assert [record.getMessage() for record in caplog.records if record.name.startswith("ktray")] == [
+    own = [(record.name, record.getMessage()) for record in caplog.records if record.name.startswith("ktray")]
+    assert not [text for _, text in own if "secret" in text or ASK[0]["content"] in text]
+    assert [text for name, text in own if name != "ktray.requests"] == [
         "/v1/chat/completions ignores the field 'tint\\nERROR'",
         "tools of type 'crystal_ball' are skipped, since ktray only has those that the client describes",
     ]

@@ -13,7 +13,7 @@ from ktray.api import endpoint, page
 from ktray.api.access import KEY_VARIABLE, ApiKey
 from ktray.api.stalls import DropStalled
 from ktray.errors import KtrayError
-from ktray.messages.generation import Output
+from ktray.messages.generation import Health, Output
 from ktray.settings import Settings, parse_settings
 from tests.api.samples import ASK, CALLS, WEATHER
 from tests.api.server import HANG, PATIENCE, grouped, serve
@@ -40,11 +40,24 @@ def test_every_route_but_health_and_the_page_needs_the_key(locked):
     paths = locked.call("GET", "/openapi.json", headers=key)[1]["paths"]
     routes = [(method.upper(), path) for path, methods in paths.items() for method in methods]
     assert len(routes) > 15
+    assert {"/health", "/health/live", "/metrics"} <= paths.keys()
     for method, path in [*routes, ("GET", "/openapi.json"), ("GET", "/nowhere"), ("GET", "/page/../stats")]:
         for wrong in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "sesame"}, {"x-api-key": "é"}):
-            assert head(locked, method, path, wrong).status == (200 if path == "/health" else 401), path
+            is_open = path in ("/health", "/health/live")
+            assert head(locked, method, path, wrong).status == (200 if is_open else 401), path
     assert {head(locked, "GET", path, {}).status for path in page.FILES} == {200}
     assert head(locked, "GET", "/stats", {"x-api-key": "sesame", "Authorization": "Bearer other"}).status == 200
+
+
+def test_health_gives_causes_only_for_the_key(locked, monkeypatch):
+    monkeypatch.setattr(locked.engine, "state", Health("loading", 0, "reading /models/secret", {"weights": 0.5}))
+    for headers in ({}, {"x-api-key": "wrong"}):
+        status, answer = locked.call("GET", "/health", headers=headers)
+        assert (status, answer["models"]) == (503, {"m": {"status": "loading", "progress": {"weights": 0.5}}})
+        assert answer["error"]["message"] == "model 'm' is loading"
+    answer = locked.call("GET", "/health", headers={"x-api-key": "sesame"})[1]
+    assert answer["models"]["m"]["cause"] == "reading /models/secret"
+    assert answer["error"]["message"] == "model 'm' is loading: reading /models/secret"
 
 
 def test_a_refusal_has_the_form_of_its_protocol(locked):

@@ -6,10 +6,11 @@ import openai
 import pytest
 
 from ktray.api.app import create_app
+from ktray.api.models import ServedModel
 from ktray.errors import RequestError, UnavailableError
 from ktray.messages.generation import Output
 from ktray.settings import Settings
-from tests.api.server import HANG, PATIENCE
+from tests.api.server import CONTEXT, HANG, PATIENCE
 
 WORD = Output(tuple(b"one two"))
 DEATH = UnavailableError("stage 0 died")
@@ -70,17 +71,18 @@ def test_a_fault_in_the_server_is_still_json(server):
     assert (status, answer["error"]["type"]) == (500, "server_error")
 
 
-@pytest.mark.parametrize("path", ["/health", "/stats"])
-def test_an_unavailable_engine_shows_its_cause(server, path):
+@pytest.mark.parametrize(("path", "lead"), [("/health", "model 'org/tiny' has failed: "), ("/stats", "")])
+def test_an_unavailable_engine_shows_its_cause(server, path, lead):
     server.engine.failure = DEATH
     status, answer = server.call("GET", path)
-    assert (status, answer["error"]["message"]) == (503, "stage 0 died")
+    assert (status, answer["error"]["message"]) == (503, f"{lead}stage 0 died")
 
 
 def test_every_request_notices_an_engine_that_has_gone_or_come_back(bare_server):
     for failure, status in [(None, 200), (DEATH, 503), (None, 200)]:
         bare_server.engine.failure = failure
-        assert bare_server.call("GET", "/v1/models")[0] == status
+        assert bare_server.call("POST", "/api/show", {})[0] == status
+        assert bare_server.call("GET", "/v1/models")[1]["data"][0]["max_model_len"] == (None if failure else CONTEXT)
 
 
 def test_other_requests_are_served_while_a_prompt_is_tokenised(server, monkeypatch):
@@ -99,9 +101,10 @@ def test_other_requests_are_served_while_a_prompt_is_tokenised(server, monkeypat
         assert slow.getresponse().status == 200
 
 
-def test_cancelling_the_handler_as_ray_serve_does_cancels_the_request(server):
+def test_cancelling_the_handler_as_ray_serve_does_cancels_the_request(server, caplog):
+    caplog.set_level("INFO", "ktray.requests")
     server.engine.script = [WORD, HANG]
-    app = create_app(server.engine, server.codec, Settings(model="m"))
+    app = create_app([ServedModel(server.engine, server.codec, Settings(model="m"))])
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b"", "headers": []}
 
     async def cancel_while_sending():
@@ -120,3 +123,4 @@ def test_cancelling_the_handler_as_ray_serve_does_cancels_the_request(server):
         assert server.engine.closed.is_set()
 
     asyncio.run(cancel_while_sending())
+    assert "model=m status=200 outcome=cancelled prompt_tokens=1 cached_tokens=0 completion_tokens=7" in caplog.text

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from ktray.api.answers import Delta, Usage
 from ktray.api.blocks import Block, Blocks, Change
-from ktray.api.body import Fields, json_object
+from ktray.api.body import Fields, ModelRequest, json_object
 from ktray.api.endpoint import Generation, named_event, to_json
 from ktray.api.errors import ApiError, ContextError
 from ktray.api.fields import Sampled, Schema, Stops, ToolName, checked_tools, skip_hosted, tool_choice
@@ -94,7 +94,7 @@ class _OutputConfig(Fields):
     format: Format = Format()
 
 
-class MessagesRequest(Sampled):
+class MessagesRequest(Sampled, ModelRequest):
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: _Blocks = Field([])
     tools: list[_Tool] = Field([], fail_fast=True)
@@ -169,8 +169,8 @@ class _Reply:
     media_type = "text/event-stream"
 
     def __init__(self, streamed: bool, model_name: str) -> None:
-        self.streamed, self._blocks = streamed, Blocks()
-        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model_name}
+        self.id, self.streamed, self._blocks = f"msg_{secrets.token_hex(12)}", streamed, Blocks()
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model_name}
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
         content = [_block(block) for block in Blocks(choices[0].parts).all]

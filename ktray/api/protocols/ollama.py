@@ -10,14 +10,15 @@ from starlette.responses import Response
 
 from ktray.api.answers import Delta, Usage
 from ktray.api.blocks import Block, Blocks
-from ktray.api.body import Fields, json_object
+from ktray.api.body import Fields, ModelRequest, json_object
 from ktray.api.endpoint import Generation, to_json
 from ktray.api.errors import ApiError, ContextError, unsupported
 from ktray.api.fields import ANY_OBJECT, Alternatives, Sampled, Schema, Stops
+from ktray.api.models import Models
 from ktray.api.protocols.chat import FunctionCall, FunctionTool, function_tools
 from ktray.api.protocols.openai import scored_tokens
 from ktray.api.query import EFFORTS, Prompt
-from ktray.api.routes import Json, Protocol, Route
+from ktray.api.routes import Json, Lookup, Protocol, Route
 from ktray.api.service import Service
 from ktray.api.transcript import MAX_MESSAGES, Piece, Role, Transcript, is_unfinished
 from ktray.chat.conversation import Chat, Tool
@@ -51,7 +52,7 @@ def _as_schema(value: Any) -> Any:
     return ANY_OBJECT if value == "json" else None if value == "" else value
 
 
-class _Request(Fields):
+class _Request(ModelRequest):
     options: _Options = Field(default_factory=lambda: _Options.model_validate({}))
     format: Annotated[Schema | None, BeforeValidator(_as_schema, json_schema_input_type=Json | Literal["json", ""])] = (
         None
@@ -109,6 +110,14 @@ class OllamaGenerateRequest(_Request):
     template: str = ""
 
 
+class OllamaShowRequest(ModelRequest):
+    name: str = ""  # as older clients call the model
+
+    @property
+    def asked_model(self) -> str:
+        return self.model or self.name
+
+
 def _chat(service: Service, request: OllamaChatRequest) -> Response | Json:
     """The answer to a conversation."""
     transcript = Transcript()
@@ -141,7 +150,7 @@ def _generate(service: Service, request: OllamaGenerateRequest) -> Response | Js
 
 
 class _Reply:
-    media_type = "application/x-ndjson"
+    id, media_type = "", "application/x-ndjson"
 
     def __init__(self, request: _Request, service: Service) -> None:
         self.streamed, self._service, self._is_chat = request.stream, service, isinstance(request, OllamaChatRequest)
@@ -214,16 +223,24 @@ def _details() -> Json:
     return unknown | {"family": _FAMILY, "families": [_FAMILY]}
 
 
-def _tags(service: Service, _: None) -> Json:
-    """A list of the served model."""
-    name = service.model_name
+def _entry(name: str, context_length: int | None) -> Json:
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()
     model = {"name": name, "model": name, "modified_at": _STARTED, "size": 0, "digest": digest, "details": _details()}
-    return {"models": [model | {"context_length": service.limits.context_length}]}
+    return model | {"context_length": context_length}
 
 
-def _show(service: Service, _: Fields) -> Json:
-    """What the served model can do, and its context length."""
+async def _tags(models: Models, _: str) -> Json:
+    """The served models, whether they are ready or not."""
+    return {"models": [_entry(*each) for each in (await models.context_lengths()).items()]}
+
+
+async def _loaded(models: Models, _: str) -> Json:
+    """The models that are ready."""
+    return {"models": [_entry(name, length) for name, length in (await models.context_lengths()).items() if length]}
+
+
+def _show(service: Service, _: OllamaShowRequest) -> Json:
+    """What a model can do, and its context length."""
     codec = service.codec
     abilities = {"completion": True, "tools": codec.template_source, "thinking": codec.can_reason}
     return {
@@ -236,7 +253,7 @@ def _show(service: Service, _: Fields) -> Json:
     }
 
 
-def _version(*_: Any) -> Json:
+async def _version(*_: Any) -> Json:
     """The version of Ollama's protocol."""
     return {"version": _VERSION}
 
@@ -251,10 +268,10 @@ PROTOCOL = Protocol(
     [
         Route("/api/chat", _chat, OllamaChatRequest),
         Route("/api/generate", _generate, OllamaGenerateRequest),
-        Route("/api/show", _show, Fields),
-        Route("/api/tags", _tags),
-        Route("/api/ps", _tags),
-        Route("/api/version", _version),
+        Route("/api/show", _show, OllamaShowRequest),
+        Lookup("/api/tags", _tags),
+        Lookup("/api/ps", _loaded),
+        Lookup("/api/version", _version),
     ],
     _error,
 )

@@ -9,12 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from ktray.api.answers import Delta, Usage
-from ktray.api.body import Fields
+from ktray.api.body import Fields, ModelRequest
 from ktray.api.endpoint import to_json
 from ktray.api.errors import ApiError, unsupported
 from ktray.api.fields import ANY_OBJECT, Sampled, Schema, Stops
+from ktray.api.models import Models
 from ktray.api.query import Prompt, Query
-from ktray.api.routes import Json, Protocol, Route
+from ktray.api.routes import Json, Lookup, Protocol
 from ktray.api.service import Service
 from ktray.chat.codec import Codec
 from ktray.messages.generation import Logprobs
@@ -56,7 +57,7 @@ class _StreamOptions(Fields):
     include_usage: bool = False
 
 
-class CommonRequest(Sampled):
+class CommonRequest(Sampled, ModelRequest):
     n: int = Field(1, ge=1, le=128)
     best_of: int | None = None
     stop: Stops = Field([])
@@ -91,8 +92,9 @@ class ChoiceReply(ABC):
     def __init__(self, request: CommonRequest, service: Service, id_prefix: str, kind: str) -> None:
         self.streamed, self._codec = request.stream, service.codec
         self._with_usage, self._with_tokens = request.stream_options.include_usage, request.return_token_ids
+        self.id = f"{id_prefix}-{secrets.token_hex(12)}"
         self._head = {
-            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "id": self.id,
             "object": kind,
             "created": int(time.time()),
             "model": service.model_name,
@@ -165,15 +167,21 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def _model(service: Service, _: None) -> Json:
-    """The served model, whatever name is asked for."""
-    facts = {"object": "model", "created": _STARTED, "owned_by": "ktray"}
-    return {"id": service.model_name, **facts, "max_model_len": service.limits.context_length}
+def _entry(name: str, context_length: int | None) -> Json:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "ktray", "max_model_len": context_length}
 
 
-def _models(service: Service, _: None) -> Json:
-    """A list of the served model."""
-    return {"object": "list", "data": [_model(service, None)]}
+async def _model(models: Models, name: str) -> Json:
+    """One served model."""
+    model = models.find(name)
+    return _entry(model.name, await model.context_length())
 
 
-PROTOCOL = Protocol([Route("/v1/models", _models), Route("/v1/models/{name:path}", _model)], error_body)
+async def _models(models: Models, _: str) -> Json:
+    """The served models, whether they are ready or not."""
+    return {"object": "list", "data": [_entry(*each) for each in (await models.context_lengths()).items()]}
+
+
+PROTOCOL = Protocol(
+    [Lookup("/v1/models", _models), Lookup("/v1/models/{model:path}", _model, of_one_model=True)], error_body
+)

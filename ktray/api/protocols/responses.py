@@ -10,7 +10,7 @@ from starlette.responses import Response
 from ktray.api.answers import Delta, Usage
 from ktray.api.blocks import Block, Blocks
 from ktray.api.body import json_object
-from ktray.api.endpoint import Generation, named_event
+from ktray.api.endpoint import FailedStream, Generation, named_event
 from ktray.api.errors import ApiError, ContextError
 from ktray.api.protocols.openai import error_body
 from ktray.api.protocols.responses_request import Offered, ResponsesRequest
@@ -37,17 +37,17 @@ def _respond(service: Service, request: ResponsesRequest) -> Response:
         if not request.stream:
             raise
         # OpenAI reports this inside the stream, and Codex recognises it only there.
-        return Response(reply.start(Usage()) + reply.failure(error), media_type=reply.media_type)
+        return FailedStream(reply, error)
 
 
 class _Reply:
     media_type = "text/event-stream"
 
     def __init__(self, request: ResponsesRequest, offered: dict[str, Offered], model_name: str) -> None:
-        self.streamed, self._offered = request.stream, offered
+        self.id, self.streamed, self._offered = f"resp_{secrets.token_hex(12)}", request.stream, offered
         self._blocks, self._numbers = Blocks(), itertools.count()
         self._head: Json = request.settings() | {
-            "id": f"resp_{secrets.token_hex(12)}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model_name,

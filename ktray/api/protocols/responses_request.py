@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ktray.api.body import Fields
+from ktray.api.body import Fields, ModelRequest
 from ktray.api.endpoint import to_json
 from ktray.api.errors import ApiError, quoted, unsupported, warn_once
 from ktray.api.fields import Sampled, Schema, ToolName, checked_tools, skip_hosted, tool_choice
@@ -139,7 +139,7 @@ class _Text(Fields):
     format: Format = Format()
 
 
-class ResponsesRequest(Sampled):
+class ResponsesRequest(Sampled, ModelRequest):
     input: Annotated[
         list[_Item],
         Field(max_length=MAX_MESSAGES, fail_fast=True),

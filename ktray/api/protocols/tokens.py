@@ -2,22 +2,23 @@
 
 from pydantic import Field
 
-from ktray.api.body import Fields
+from ktray.api.body import ModelRequest
 from ktray.api.errors import ApiError
+from ktray.api.models import Models
 from ktray.api.protocols.chat import ChatMessage, Conversation
 from ktray.api.protocols.openai import error_body
-from ktray.api.routes import Json, Protocol, Route
+from ktray.api.routes import Json, Lookup, Protocol, Route
 from ktray.api.service import Service
 from ktray.api.transcript import MAX_MESSAGES
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(Conversation, ModelRequest):
     messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     prompt: str | None = None
     add_special_tokens: bool = True
 
 
-class DetokenizeRequest(Fields):
+class DetokenizeRequest(ModelRequest):
     tokens: list[int] = Field(fail_fast=True)
 
 
@@ -35,16 +36,17 @@ def _detokenize(service: Service, request: DetokenizeRequest) -> Json:
     return {"prompt": service.spell(request.tokens)}
 
 
-def _describe(service: Service, _: None) -> Json:
+async def _describe(models: Models, name: str) -> Json:
     """The special tokens and the chat template, so that lm-eval needs no tokenizer of its own."""
-    return {**service.codec.named_tokens, "chat_template": service.codec.template_source}
+    codec = models.find(name).codec
+    return {**codec.named_tokens, "chat_template": codec.template_source}
 
 
 PROTOCOL = Protocol(
     [
         Route("/tokenize", _tokenize, TokenizeRequest),
         Route("/detokenize", _detokenize, DetokenizeRequest),
-        Route("/tokenizer_info", _describe),
+        Lookup("/tokenizer_info", _describe, of_one_model=True),
     ],
     error_body,
 )
