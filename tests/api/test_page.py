@@ -12,10 +12,11 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from ktray.api.access import ApiKey
+from ktray.api.models import ServedModel
 from ktray.api.page import FILES
 from ktray.chat.codec import load_codec
 from ktray.errors import UnavailableError
-from ktray.messages.generation import EngineStats, Output
+from ktray.messages.generation import EngineStats, Health, Output
 from ktray.messages.pages import CacheStats
 from ktray.messages.rates import Rates
 from ktray.models.model import Model
@@ -23,7 +24,7 @@ from ktray.planner.hardware import Gpu, Hardware
 from ktray.planner.outline import outline
 from ktray.planner.planner import make_plan
 from ktray.settings import Settings
-from tests.api.server import HANG, PATIENCE, serve
+from tests.api.server import HANG, PATIENCE, ScriptedEngine, serve
 from tests.chat.files import EOS, TEMPLATE, write_folder
 from tests.support.sparse import write_sparse
 
@@ -117,16 +118,25 @@ def tab(browser):
 
 
 @pytest.fixture
-def server(request, codec, stats):
+def other_names():
+    """Of further models."""
+    return []
+
+
+@pytest.fixture
+def server(request, codec, stats, other_names):
     async def report():
-        await server.engine.check_health()
+        server.engine.check()
         stats["decode_tokens"] += 10**6 * stats["running"]
         return stats
 
     def under_a_prefix(app):
         return Starlette(routes=[Mount("/llm", app)])
 
-    with serve(codec, key=getattr(request, "param", None), context=CONTEXT, wrap=under_a_prefix) as server:
+    others = [ServedModel(ScriptedEngine(CONTEXT), codec, Settings(model="m", model_name=name)) for name in other_names]
+    with serve(
+        codec, key=getattr(request, "param", None), context=CONTEXT, wrap=under_a_prefix, others=others
+    ) as server:
         server.engine.stats = report
         yield server
 
@@ -352,6 +362,7 @@ def test_the_picture_follows_the_deployment(page, server, stats):
         return page.get_by_role("region", name=name, exact=True)
 
     expect(page.get_by_role("banner")).to_contain_text("tiny context of 8,192 tokens")
+    expect(page.get_by_label("Model")).to_be_hidden()
     expect(card("Stages")).to_contain_text("planned")
     parts = stats["deployment"]
     assert len(parts["stages"]) == len(parts["shards"]) == 2
@@ -373,6 +384,27 @@ def test_the_picture_follows_the_deployment(page, server, stats):
     expect(page.get_by_role("complementary").get_by_role("alert")).to_contain_text("the engine is loading the model")
     server.engine.failure = None
     expect(page.locator("#state")).to_have_text("Live")
+
+
+@pytest.mark.parametrize("other_names", [["<b>big</b> & co"]])
+def test_the_picker_chooses_the_model_of_the_chat_and_the_picture(page, server, stats, other_names):
+    async def report():
+        return stats | {"replicas": 3, "restarts": 2}
+
+    picker, side, other = page.get_by_label("Model"), page.get_by_role("complementary"), server.engines[1]
+    expect(picker.get_by_role("option")).to_have_text(["org/tiny", *other_names])
+    expect(side).to_contain_text("Stages")
+    other.stats, other.state = report, Health("loading", 0, "waiting for a <i>GPU</i>", {"stage 0": 0.25})
+    picker.select_option(other_names[0])
+    expect(side).to_contain_text(re.compile("Loading.*waiting for a <i>GPU</i>stage 025%", re.DOTALL))
+    expect(side).not_to_contain_text("Stages")
+
+    stats["deployment"]["stages"][1]["node"], stats["deployment"]["shards"][0]["node"] = "gpu-2", "ram-1"
+    other.state = None
+    expect(side).to_contain_text(re.compile("one is shown3.*Restarts2.*Stage 1on gpu-2.*Shard 0on ram-1"))
+    expect(side).not_to_contain_text("Progress")
+    ask(page, "hi")
+    assert [len(engine.requests) for engine in server.engines] == [0, 1]
 
 
 def test_a_hidden_tab_does_not_poll(page):

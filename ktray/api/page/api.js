@@ -6,6 +6,13 @@ export async function getJson(path) {
   return (await call(path, {})).response.json();
 }
 
+/** A model that is not ready gives a 503, whose body is the report all the same. */
+export async function getHealth(model) {
+  const isReport = (body) => Boolean(body?.models);
+  const { response, body } = await call(`health?${new URLSearchParams({ model })}`, {}, isReport);
+  return body ?? response.json();
+}
+
 /** Yields a completion's chunks, each with the seconds since the request was sent. */
 export async function* streamChat(fields, signal) {
   const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
@@ -24,7 +31,7 @@ export async function* streamChat(fields, signal) {
   if (!isComplete) throw new Error("The connection ended before the answer did.");
 }
 
-async function call(path, options) {
+async function call(path, options, isExpected = () => false) {
   for (;;) {
     const key = currentKey();
     const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
@@ -34,6 +41,7 @@ async function call(path, options) {
     });
     if (response.ok) return { response, sent };
     const body = await response.json().catch(() => null); // a proxy's error need not be JSON
+    if (isExpected(body)) return { body };
     if (response.status !== 401) throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
     await anotherKey(key, options.signal);
   }

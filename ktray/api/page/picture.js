@@ -1,4 +1,4 @@
-// The deployment, drawn from /stats. Each card says whether its figures are measured or planned.
+// The deployment, drawn from /stats and /health. Each card says whether its figures are measured or planned.
 
 import { h } from "./dom.js";
 import { bytes, counted, number, percent } from "./format.js";
@@ -12,6 +12,13 @@ export function picture(stats, speeds) {
   const flow = [router(stats), arrow("then"), engine(stats), arrow("then"), stageGroup(stages)];
   if (shards.length) flow.push(arrow("exchanging with", "both"), shardGroup(stats));
   return [activity(stats, speeds), h("div", { class: "flow" }, flow), prefixCache(stats), hardware(stats)];
+}
+
+/** What a model loads, or what it waits for or recovers from. Nothing if it simply runs. */
+export function progress({ status, cause, progress: tasks }) {
+  const rows = Object.entries(tasks).map(([task, done]) => h("div", {}, [row(task, percent(done, 1)), bar(done, 1)]));
+  if (cause && status !== "failed") rows.unshift(h("p", {}, [cause]));
+  return rows.length > 0 && card("Progress", "measured", rows);
 }
 
 function activity({ running, waiting, deployment }, speeds) {
@@ -30,15 +37,19 @@ function activity({ running, waiting, deployment }, speeds) {
   ]);
 }
 
-function router({ served }) {
+function router({ served, replicas }) {
   const tokens = `${number(served.prompt_tokens)} tokens in, ${number(served.completion_tokens)} out`;
-  return card("Router", "measured", [row(`${counted(served.requests, "request")} served`, tokens)]);
+  return card("Router", "measured", [
+    row(`${counted(served.requests, "request")} served`, tokens),
+    replicas > 1 && row("Replicas, of which one is shown", number(replicas)),
+  ]);
 }
 
-function engine({ total_pages: total, free_pages: free, preemptions, deployment }) {
+function engine({ total_pages: total, free_pages: free, preemptions, restarts, deployment }) {
   return card("Engine", "measured", [
     gauge("KV pool in use", total - free, total, deployment.page_tokens),
     preemptions > 0 && row("Preemptions", number(preemptions)),
+    restarts > 0 && row("Restarts", number(restarts)),
   ]);
 }
 
@@ -48,7 +59,7 @@ function stageGroup(stages) {
   const parts = stages.map((stage, index) => {
     const own = kinds.filter((kind) => stage[kind]);
     const segments = own.map((kind) => h("i", { class: kind, style: `width: ${(100 * stage[kind]) / total(stage)}%` }));
-    return part(`Stage ${index}`, `${stage.device} · layers ${stage.layers}`, [
+    return part(`Stage ${index}`, stage.node, `${stage.device} · layers ${stage.layers}`, [
       h("div", { class: "bar", "aria-hidden": true }, segments),
       ...own.map((kind) => row(STAGE_MEMORY[kind], bytes(stage[kind]), kind)),
     ]);
@@ -58,7 +69,7 @@ function stageGroup(stages) {
 
 function shardGroup({ deployment, experts, experts_per_token: used }) {
   const parts = deployment.shards.map((shard, index) =>
-    part(`Shard ${index}`, `${counted(shard.threads, "thread")} · CPUs ${shard.cpus}`, [
+    part(`Shard ${index}`, shard.node, `${counted(shard.threads, "thread")} · CPUs ${shard.cpus}`, [
       row("Experts", bytes(shard.experts), "experts"),
     ]),
   );
@@ -98,8 +109,9 @@ function card(title, source, children) {
   return h("section", { class: "card", "aria-label": title }, [head, ...children]);
 }
 
-function part(title, detail, children) {
-  return h("li", {}, [h("h4", {}, [title]), h("p", { class: "detail" }, [detail]), ...children]);
+function part(title, node, detail, children) {
+  const details = [node && `on ${node}`, detail].map((text) => text && h("p", { class: "detail" }, [text]));
+  return h("li", {}, [h("h4", {}, [title]), ...details, ...children]);
 }
 
 function row(label, value, swatch) {
@@ -107,11 +119,13 @@ function row(label, value, swatch) {
 }
 
 function gauge(label, pages, most, pageTokens) {
-  const fill = h("i", { class: "kv", style: `width: ${(100 * pages) / most}%` });
-  return h("div", {}, [
-    row(label, `${number(pages * pageTokens)} of ${counted(most * pageTokens, "token")}`),
-    h("div", { class: "bar", "aria-hidden": true }, [pages > 0 && fill]),
-  ]);
+  const tokens = `${number(pages * pageTokens)} of ${counted(most * pageTokens, "token")}`;
+  return h("div", {}, [row(label, tokens), bar(pages, most)]);
+}
+
+function bar(value, most) {
+  const fill = h("i", { class: "kv", style: `width: ${(100 * value) / most}%` });
+  return h("div", { class: "bar", "aria-hidden": true }, [value > 0 && fill]);
 }
 
 function arrow(label, kind = "") {
