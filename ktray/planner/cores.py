@@ -1,6 +1,7 @@
-"""Which CPUs the expert shards run on."""
+"""Which CPUs of a host the expert shards run on."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ktray.errors import PlanError
 from ktray.planner.hardware import Hardware
@@ -13,22 +14,65 @@ class CorePlan:
     shared: bool  # stages or other shards run on the same CPUs
     idlers: bool  # keep those CPUs from halting while a CPU stage and the shards hand them over
     notes: tuple[str, ...]
+    binds: bool = True  # threads to those CPUs
+
+    @property
+    def threads(self) -> int:
+        return sum(map(len, self.shards))
 
 
-def plan_cores(settings: Settings, hardware: Hardware, gpu_stages: int) -> CorePlan:
-    nodes = hardware.numa_nodes
+def plan_cores(settings: Settings, hardware: Hardware, gpu_stages: int, has_stages: bool = True) -> CorePlan:
+    """Keeps off the cores that other deployments have taken, or else binds no thread."""
+    nodes = _given_nodes(settings, hardware) or hardware.numa_nodes
+    alone = _plan_on(nodes, hardware.cpus, settings, hardware, gpu_stages, has_stages)
+    free = hardware.free_cpus
     if settings.numa_nodes:
-        nodes = tuple(map(parse_cpu_list, settings.numa_nodes.split(";")))
-        if strangers := {cpu for node in nodes for cpu in node} - hardware.cpus:
-            raise PlanError(
-                f"--numa-nodes names CPU {min(strangers)}, but this process may use only {sorted(hardware.cpus)}"
-            )
-    usable = min(len(hardware.cpus), hardware.cpu_quota or len(hardware.cpus))
+        if clashes := hardware.taken_cpus.intersection(cpu for node in nodes for cpu in node):
+            return _unbound(alone, f"--numa-nodes names CPUs that other deployments have ({format_ranges(clashes)})")
+        return alone
+    if free == hardware.cpus:
+        return alone
+    if not free:
+        return _unbound(alone, "other deployments have every core")
+    free_nodes = [tuple(cpu for cpu in node if cpu in free) for node in nodes]
+    cores = _plan_on(free_nodes, free, settings, hardware, gpu_stages, has_stages)
+    if cores.threads >= alone.threads:
+        return cores
+    note = (
+        f"other deployments have CPUs {format_ranges(hardware.cpus - free)}, which leaves {cores.threads} of "
+        f"{alone.threads} threads; --expert-threads for each would share them out"
+    )
+    return replace(cores, notes=(note, *cores.notes))
+
+
+def _given_nodes(settings: Settings, hardware: Hardware) -> tuple[tuple[int, ...], ...]:
+    nodes = tuple(map(parse_cpu_list, settings.numa_nodes.split(";"))) if settings.numa_nodes else ()
+    if strangers := {cpu for node in nodes for cpu in node} - hardware.cpus:
+        user = f"node {hardware.name}" if hardware.name else "this process"
+        raise PlanError(f"--numa-nodes names CPU {min(strangers)}, but {user} may use only {sorted(hardware.cpus)}")
+    return nodes
+
+
+def _unbound(cores: CorePlan, cause: str) -> CorePlan:
+    note = f"{cause}, so threads run unpinned and share cores with them, which is slower"
+    return replace(cores, shared=True, idlers=False, binds=False, notes=(note, *cores.notes))
+
+
+def _plan_on(
+    nodes: Sequence[tuple[int, ...]],
+    cpus: frozenset[int],
+    settings: Settings,
+    hardware: Hardware,
+    gpu_stages: int,
+    has_stages: bool,
+) -> CorePlan:
+    cpu_stages = has_stages and not gpu_stages
+    usable = min(len(cpus), hardware.cpu_quota or len(cpus))
     listed = sum(map(len, nodes))
     limit = listed if settings.numa_nodes else usable
-    # A GPU's stage needs a CPU to launch from, and the router, the engine and Ray share one more.
-    spare = gpu_stages + 1 if gpu_stages else 0
-    free_cores = max(1, min(len(hardware.cpus - hardware.second_threads), usable - spare))
+    # A GPU's stage needs a CPU to launch from, and the router, the engine and Ray's calls share one more.
+    spare = 0 if cpu_stages else gpu_stages + 1
+    free_cores = max(1, min(len(cpus - hardware.second_threads), usable - spare))
     threads = min(settings.expert_threads or (listed if settings.numa_nodes else free_cores), limit)
 
     asked, notes = settings.expert_threads or 0, []
@@ -42,9 +86,10 @@ def plan_cores(settings: Settings, hardware: Hardware, gpu_stages: int) -> CoreP
 
     # Nodes take turns, and each gives whole cores first. Its lowest CPUs, where interrupts land, come last.
     ranked = [sorted(node, key=lambda cpu: (cpu in hardware.second_threads, -cpu)) for node in nodes]
-    turns = sorted((turn, node, cpu) for node, cpus in enumerate(ranked) for turn, cpu in enumerate(cpus))[:threads]
+    turns = sorted((turn, node, cpu) for node, own in enumerate(ranked) for turn, cpu in enumerate(own))[:threads]
     shards = tuple(filter(None, (tuple(cpu for _, n, cpu in turns if n == node) for node in range(len(nodes)))))
-    overlap = len({cpu for _, _, cpu in turns}) < threads
+    chosen = {cpu for _, _, cpu in turns}
     # An idler's time would count against a quota, and a lone core is busy at every handover.
-    idlers = not gpu_stages and threads > 1 and usable == len(hardware.cpus)
-    return CorePlan(shards, not gpu_stages or overlap or threads >= usable, idlers, tuple(notes))
+    owned = chosen <= hardware.free_cpus and (hardware.cpu_quota or len(hardware.cpus)) >= len(hardware.cpus)
+    idlers = cpu_stages and threads > 1 and owned
+    return CorePlan(shards, cpu_stages or len(chosen) < threads or threads >= usable, idlers, tuple(notes))

@@ -32,6 +32,14 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Network:
+    """A host's link to the others, as far as it is known."""
+
+    round_trip: float | None = None  # seconds
+    bandwidth: float | None = None  # bytes per second
+
+
+@dataclass(frozen=True)
 class Hardware:
     numa_nodes: tuple[tuple[int, ...], ...]  # the allowed CPUs of each node that has any
     memory_bytes: int
@@ -46,10 +54,26 @@ class Hardware:
     name: str = ""  # in a cluster
     role: Role = "any"
     taken_cpus: frozenset[int] = frozenset()  # that other deployments have pinned threads to
+    siblings: frozenset[tuple[int, ...]] = frozenset()  # the CPUs of each core that has several, allowed or not
+    network: Network = Network()
 
     @property
     def cpus(self) -> frozenset[int]:
         return frozenset(cpu for node in self.numa_nodes for cpu in node)
+
+    @property
+    def free_cpus(self) -> frozenset[int]:
+        """Those on cores where nothing is taken."""
+        busy = (core for core in self.siblings if not self.taken_cpus.isdisjoint(core))
+        return self.cpus.difference(self.taken_cpus, *busy)
+
+    @property
+    def runs_stages(self) -> bool:
+        return self.role != "experts"
+
+    @property
+    def holds_experts(self) -> bool:
+        return self.role != "stages"
 
     @property
     def pinnable_bytes(self) -> int:
@@ -73,17 +97,18 @@ def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
     folders = {allowed_in(file): file.parent for file in sys.glob("devices/system/node/node*/cpulist")}
     nodes = sorted(filter(None, folders))
     totals = [re.search(r"MemTotal:\s*(\d+) kB", _read(folders[node] / "meminfo")) for node in nodes]
-    cores = map(allowed_in, sys.glob("devices/system/cpu/cpu*/topology/thread_siblings_list"))
+    cores = {parse_cpu_list(_read(file)) for file in sys.glob("devices/system/cpu/cpu*/topology/thread_siblings_list")}
     memory = _memory_limit(sys / "fs/cgroup")
     return Hardware(
         numa_nodes=tuple(nodes) or (tuple(sorted(allowed)),),
         memory_bytes=memory,
         gpus=probe_gpus(),
-        second_threads=frozenset(cpu for core in cores for cpu in core[1:]),
+        second_threads=frozenset(cpu for core in cores for cpu in sorted(allowed.intersection(core))[1:]),
         cpu_quota=_cpu_quota(sys / "fs/cgroup"),
         node_bytes=tuple(int(total[1]) << 10 for total in totals if total) if all(totals) else (),
         pinned_limit=memory // 2 if "microsoft" in os.uname().release.lower() else None,  # what WSL2 allows
         available_bytes=psutil.virtual_memory().available,
+        siblings=frozenset(core for core in cores if len(core) > 1),
     )
 
 

@@ -1,6 +1,9 @@
-"""Reads the description of a machine that is not at hand. configs/hardware has examples."""
+"""Reads the description of a machine or a cluster that is not at hand. configs/hardware has examples."""
 
+import itertools
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,10 +11,12 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ktray.errors import PlanError
-from ktray.planner.hardware import Gpu, Hardware
+from ktray.planner.cluster import Cluster
+from ktray.planner.hardware import Gpu, Hardware, Network, Role
 from ktray.settings import explain_problems, parse_size
 
 _DRIVER_SHARE = 0.02  # of a card's memory, which no program gets
+_MOST_NODES = 64
 
 
 def _bandwidth(text: Any) -> float:
@@ -21,22 +26,37 @@ def _bandwidth(text: Any) -> float:
     return float(match[1]) * {"G": 1e9, "T": 1e12}[match[2].upper()]
 
 
+def _link_rate(text: Any) -> float:
+    """Networks are sold in bits, so here the case of the B matters."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([MG])(B/s|bit/s|b/s|bps)", str(text).strip())
+    if not match:
+        raise ValueError("it must be a rate with a unit, such as 25 Gbit/s or 3 GB/s")
+    return float(match[1]) * {"M": 1e6, "G": 1e9}[match[2]] / (1 if match[3] == "B/s" else 8)
+
+
+def _seconds(text: Any) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(ms|us|µs)", str(text).strip())
+    if not match:
+        raise ValueError("it must be a time with a unit, such as 0.2 ms or 50 us")
+    return float(match[1]) * (1e-3 if match[2] == "ms" else 1e-6)
+
+
 _Memory = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 _Bandwidth = Annotated[float, BeforeValidator(_bandwidth), Field(gt=0)]
 
 
-class _Gpus(BaseModel):
+class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
+
+class _Gpus(_Section):
     name: str = "GPU"
     count: int = Field(1, ge=1, le=64)
     memory: _Memory
     bandwidth: _Bandwidth | None = None
 
 
-class _Machine(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Machine(_Section):
     cores: int = Field(ge=1, le=4096)
     numa_nodes: int = Field(1, ge=1, le=64)
     memory: _Memory
@@ -45,7 +65,23 @@ class _Machine(BaseModel):
     gpus: list[_Gpus] | None = None
 
 
-def read_hardware(path: Path) -> Hardware:
+class _Nodes(_Machine):
+    name: str = Field("node", min_length=1)
+    count: int = Field(1, ge=1, le=_MOST_NODES)
+    role: Role = "any"
+
+
+class _Network(_Section):
+    latency: Annotated[float, BeforeValidator(_seconds)] | None = None
+    bandwidth: Annotated[float, BeforeValidator(_link_rate), Field(gt=0)] | None = None
+
+
+class _Cluster(_Section):
+    nodes: list[_Nodes] = Field(min_length=1)
+    network: _Network | None = None
+
+
+def read_hardware(path: Path) -> Cluster:
     try:
         content = yaml.safe_load(path.read_bytes())
     except OSError as error:
@@ -53,13 +89,36 @@ def read_hardware(path: Path) -> Hardware:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise PlanError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
-        raise PlanError(f"{path} must be a mapping with at least the keys cores and memory")
+        raise PlanError(f"{path} must be a mapping with at least the keys cores and memory, or with nodes")
     try:
-        machine = _Machine.model_validate(content)
+        if "nodes" in content:
+            return _cluster(_Cluster.model_validate(content), path)
+        return Cluster([_host(_Machine.model_validate(content), itertools.count(), path)])
     except ValidationError as error:
-        keys = [*_Machine.model_fields, *_Gpus.model_fields]
-        raise PlanError(f"{path}: {explain_problems(error, 'key', keys)}") from None
+        sections = (_Cluster, _Nodes, _Network, _Gpus) if "nodes" in content else (_Machine, _Gpus, _Cluster)
+        keys = [key for section in sections for key in section.model_fields]
+        unknown = {str(problem["loc"][-1]) for problem in error.errors() if problem["type"] == "extra_forbidden"}
+        hint = "; a cluster has only nodes and network at the top" * bool(unknown.intersection(keys))
+        raise PlanError(f"{path}: {explain_problems(error, 'key', [*set(keys) - unknown])}{hint}") from None
 
+
+def _cluster(described: _Cluster, path: Path) -> Cluster:
+    """Entries that stand for several nodes, or that share a name, get numbers."""
+    every = [node for node in described.nodes for _ in range(node.count)]
+    if len(every) > _MOST_NODES:
+        raise PlanError(f"{path} has {len(every)} nodes, and a plan can have at most {_MOST_NODES}")
+    given = [node.name for node in every]
+    names = [f"{name}-{given[:i].count(name)}" if given.count(name) > 1 else name for i, name in enumerate(given)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise PlanError(f"{path}: two nodes are named {repeated[0]!r}; rename one")
+    link, numbers = described.network or _Network(), itertools.count()
+    return Cluster(
+        replace(_host(node, numbers, path), name=name, role=node.role, network=Network(link.latency, link.bandwidth))
+        for node, name in zip(every, names, strict=True)
+    )
+
+
+def _host(machine: _Machine, gpu_numbers: Iterator[int], path: Path) -> Hardware:
     nodes, (each, spare) = machine.numa_nodes, divmod(machine.cores, machine.numa_nodes)
     if spare:
         raise PlanError(f"{path}: {machine.cores} cores do not divide among {nodes} NUMA nodes")
@@ -68,8 +127,8 @@ def read_hardware(path: Path) -> Hardware:
         numa_nodes=tuple(tuple(range(node * each, (node + 1) * each)) for node in range(nodes)),
         memory_bytes=machine.memory,
         gpus=tuple(
-            Gpu(f"GPU-{index}", card.name, int(card.memory * (1 - _DRIVER_SHARE)), card.bandwidth)
-            for index, card in enumerate(cards)
+            Gpu(f"GPU-{next(gpu_numbers)}", card.name, int(card.memory * (1 - _DRIVER_SHARE)), card.bandwidth)
+            for card in cards
         ),
         node_bandwidth=machine.bandwidth and machine.bandwidth / nodes,
         pinned_limit=machine.pinnable_memory,

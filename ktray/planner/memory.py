@@ -7,7 +7,8 @@ from ktray.attention.workspace import gpu_workspace_bytes, step_description_byte
 from ktray.experts.sources import BOUNCE_BUFFERS, BOUNCE_BYTES
 from ktray.messages.extras import LOGPROB_COLUMNS
 from ktray.ops.expert_scratch import scratch_bytes
-from ktray.planner.hardware import Hardware
+from ktray.planner.cluster import Cluster
+from ktray.planner.hardware import Gpu, Hardware
 from ktray.planner.plan import DeploymentPlan
 
 _CUDA_CONTEXT = 640 << 20  # with its kernels
@@ -15,6 +16,7 @@ _GRAPH_LAYER = 128 << 10  # of one captured batch size
 _BYTES_PER_TABLE_BYTE = 512  # of pinned memory, in the GPU's page tables
 # Before anything is loaded: Ray with the router and the engine, and then each further process.
 _SERVER, _SHARD, _CPU_STAGE, _GPU_STAGE = 1050 << 20, 70 << 20, 280 << 20, 1000 << 20
+_NODE_ACTOR = 90 << 20  # on each host of a plan that has several
 _DISK_CACHE = 200 << 20  # with the pages that it is reading or writing
 _TOKENIZER_BYTES_PER_TOKEN, _GUIDE = 1 << 10, 512 << 10  # on the last stage; a guide's is typical
 _STEERING_BYTES_PER_TOKEN = 48  # of one row, if penalties touch the whole vocabulary
@@ -23,7 +25,7 @@ _HEAP_HOLES = 64 << 20  # glibc keeps freed blocks of up to 32 MiB, which the ne
 
 @dataclass
 class Budget:
-    """Bytes on one GPU or NUMA node, or on the host as a whole."""
+    """Bytes on one GPU or NUMA node, or on a host as a whole."""
 
     name: str
     capacity: int
@@ -45,37 +47,53 @@ class Budget:
 
 @dataclass(frozen=True)
 class Memory:
-    gpus: tuple[Budget, ...]  # those in use
+    gpus: tuple[Budget, ...]  # those in use, in the order of their stages
     nodes: tuple[Budget, ...]  # one for each shard
-    host: Budget  # the nodes included
-    pinned: Budget  # a part of the host's
+    hosts: tuple[Budget, ...]  # one for each of the plan's, its nodes included
+    pinned: tuple[Budget, ...]  # a part of each host's
+
+    @property
+    def host(self) -> Budget:
+        """That of the first stage, which also counts Ray, the router and the engine."""
+        return self.hosts[0]
 
     @property
     def limits(self) -> tuple[Budget, ...]:
-        """A node is not one, since Linux puts what it cannot hold on another."""
-        return (*self.gpus, self.host, self.pinned)
+        """A NUMA node is not one, since Linux puts what it cannot hold on another."""
+        return (*self.gpus, *self.hosts, *self.pinned)
 
     @property
     def fits(self) -> bool:
         return all(budget.left >= 0 for budget in self.limits)
 
 
-def measure_plan(plan: DeploymentPlan, hardware: Hardware) -> Memory:
-    sizes, nodes = plan.sizes, _node_budgets(plan, hardware)
-    host = Budget(
-        "the host",
-        hardware.memory_bytes,
-        experts=sum(node.experts for node in nodes),
-        cache=plan.host_slots * plan.whole_page_bytes,
-        workspaces=plan.exchange_bytes + sum(node.workspaces for node in nodes),
-        overhead=_SERVER + _DISK_CACHE * plan.has_disk_tier + sum(node.overhead for node in nodes),
+def measure_plan(plan: DeploymentPlan, *hardware: Hardware) -> Memory:
+    """`hardware` may include hosts that the plan does not use."""
+    sizes, cluster = plan.sizes, Cluster(hardware)
+    used = cluster.named(plan.hosts)
+    nodes = [_node_budgets(plan, index, host, cluster) for index, host in enumerate(used)]
+    hosts = [
+        Budget(
+            cluster.label(host),
+            host.memory_bytes,
+            experts=sum(node.experts for node in own),
+            cache=plan.host_slots * plan.page_bytes * len(plan.stage_layers_on(index)),
+            workspaces=plan.exchange_bytes(index) + sum(node.workspaces for node in own),
+            overhead=_NODE_ACTOR * (len(used) > 1) + sum(node.overhead for node in own),
+        )
+        for index, (host, own) in enumerate(zip(used, nodes, strict=True))
+    ]
+    hosts[0].overhead += _SERVER + _DISK_CACHE * plan.has_disk_tier
+    hosts[plan.stages[-1].host].overhead += (
+        plan.model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN + plan.max_guides * _GUIDE
     )
-    host.overhead += plan.model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN + plan.max_guides * _GUIDE
-    pinned = Budget("pinned memory", hardware.pinnable_bytes)
-    in_use = {stage.gpu for stage in plan.stages}
-    gpus = {gpu: Budget(f"GPU {i}", gpu.free_bytes) for i, gpu in enumerate(hardware.gpus) if gpu in in_use}
+    pinned = [Budget(cluster.locate("pinned memory", host), host.pinnable_bytes) for host in used]
+    gpus: dict[Gpu, Budget] = {}
     for index, stage in enumerate(plan.stages):
-        budget = gpus[stage.gpu] if stage.gpu else host
+        budget = host = hosts[stage.host]
+        if stage.gpu:
+            name = cluster.locate(f"GPU {used[stage.host].gpus.index(stage.gpu)}", used[stage.host])
+            budget = gpus.setdefault(stage.gpu, Budget(name, stage.gpu.free_bytes))
         budget.weights += sizes.for_layers(stage.layers)
         budget.experts += sum(sizes.experts[layer] for layer in plan.gpu_expert_layers if layer in stage.layers)
         budget.kv += len(stage.layers) * plan.kv_bytes_per_layer
@@ -84,14 +102,14 @@ def measure_plan(plan: DeploymentPlan, hardware: Hardware) -> Memory:
         if stage.gpu:
             budget.overhead += _CUDA_CONTEXT + len(stage.layers) * graph_bytes_per_layer(plan)
             held = sum(sizes.experts[layer] for layer in plan.host_layers_of(index)[: stage.pinned_layers])
-            pinned.experts += held
+            pinned[stage.host].experts += held
             budget.cache += stage.cached_experts * plan.slot_bytes(index)
             budget.workspaces += stage.stream_bytes
             budget.overhead += held // _BYTES_PER_TABLE_BYTE
             staging = _staging_bytes(plan, index)
             host.workspaces += staging
-            pinned.workspaces += staging + plan.settings.cuda_registration * sum(s.layout.size for s in plan.shards)
-    return Memory((*gpus.values(),), nodes, host, pinned)
+            pinned[stage.host].workspaces += staging + plan.settings.cuda_registration * plan.mailbox_bytes(index)
+    return Memory((*gpus.values(),), tuple(node for own in nodes for node in own), tuple(hosts), tuple(pinned))
 
 
 def stage_base_bytes(plan: DeploymentPlan, stage: int) -> int:
@@ -134,20 +152,19 @@ def workspace_bytes(plan: DeploymentPlan, stage: int) -> int:
     return step + holes + sum(range(plan.captured_sequences + 1)) * (kept + logits)
 
 
-def _node_budgets(plan: DeploymentPlan, hardware: Hardware) -> tuple[Budget, ...]:
-    spec, sizes, count = plan.model, plan.sizes, len(plan.shards)
-    held = 0 if plan.settings.experts_from_disk else sum(sizes.experts[layer] for layer in plan.host_expert_layers)
-    homes = [hardware.node_of(shard.cpus[0]) for shard in plan.shards]
+def _node_budgets(plan: DeploymentPlan, index: int, host: Hardware, cluster: Cluster) -> tuple[Budget, ...]:
+    spec, shards = plan.model, [shard for shard in plan.shards if shard.host == index]
+    homes = [host.node_of(shard.cpus[0]) for shard in shards]
     return tuple(
         Budget(
-            f"NUMA node {home}",
-            hardware.node_capacity(home) // homes.count(home),
-            experts=held // count,
+            cluster.locate(f"NUMA node {home}", host),
+            host.node_capacity(home) // homes.count(home),
+            experts=0 if shard.from_disk else shard.expert_bytes // shard.count,
             # Inputs and inner activations, each as float32 and in both int8 encodings.
-            workspaces=7 * plan.max_tokens * (spec.hidden + spec.routing.top_k * spec.expert_width // count),
+            workspaces=7 * plan.max_tokens * (spec.hidden + spec.routing.top_k * spec.expert_width // shard.count),
             overhead=_SHARD,
         )
-        for home in homes
+        for shard, home in zip(shards, homes, strict=True)
     )
 
 

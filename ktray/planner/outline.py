@@ -11,6 +11,7 @@ def outline(plan: DeploymentPlan) -> dict[str, Any]:
     experts = plan.sizes.experts
     stages = [
         {
+            "node": plan.hosts[stage.host],
             "device": stage.gpu.name if stage.gpu else "CPU",
             "layers": format_ranges(stage.layers),
             "weights": plan.sizes.for_layers(stage.layers),
@@ -20,9 +21,13 @@ def outline(plan: DeploymentPlan) -> dict[str, Any]:
         }
         for index, stage in enumerate(plan.stages)
     ]
-    held = sum(experts[layer] for layer in plan.host_expert_layers)
     shards = [
-        {"threads": len(shard.cpus), "cpus": format_ranges(shard.cpus), "experts": held // len(plan.shards)}
+        {
+            "node": plan.hosts[shard.host],
+            "threads": len(shard.cpus),
+            "cpus": format_ranges(shard.cpus),
+            "experts": shard.expert_bytes // shard.count,
+        }
         for shard in plan.shards
     ]
     return {

@@ -42,7 +42,7 @@ class DeploymentPlan:
     model: ModelSpec
     sizes: WeightSizes
     stages: tuple[StagePlan, ...]
-    shards: tuple[ShardPlan, ...]  # none if the host has no experts to run
+    shards: tuple[ShardPlan, ...]  # host by host, for those that have experts to run
     shares_cores: bool  # no core is left for the router, the engine and Ray
     gpu_expert_layers: tuple[int, ...]  # whose routed experts are on their stage's GPU
     experts_per_read: int  # while loading; these are held twice, in the file's pages and in the shards' copies
@@ -93,6 +93,18 @@ class DeploymentPlan:
         return [layer for layer in self.model.moe_layers() if layer not in self.gpu_expert_layers]
 
     @property
+    def remote_layers(self) -> list[int]:
+        """Whose experts are on another host than their stage."""
+        remote = (index for index, stage in enumerate(self.stages) if stage.host != stage.expert_host)
+        return [layer for index in remote for layer in self.host_layers_of(index)]
+
+    @property
+    def resident_expert_bytes(self) -> dict[int, int]:
+        """The RAM that each of `host_expert_layers` must have."""
+        resident = not self.settings.experts_from_disk
+        return {layer: self.sizes.experts[layer] * resident for layer in self.host_expert_layers}
+
+    @property
     def kv_bytes_per_layer(self) -> int:
         return self.pages * self.page_bytes
 
@@ -134,6 +146,13 @@ class DeploymentPlan:
         served = (index for index, stage in enumerate(self.stages) if stage.expert_host == host)
         return [layer for index in served for layer in self.host_layers_of(index)]
 
+    def stage_layers_on(self, host: int) -> list[int]:
+        return [layer for stage in self.stages if stage.host == host for layer in stage.layers]
+
+    def has_local_experts(self, stage: int) -> bool:
+        """In the memory of its own host, where a GPU can read them."""
+        return self.stages[stage].host == self.stages[stage].expert_host and bool(self.host_layers_of(stage))
+
     def bound_cpus(self, host: int) -> set[int]:
         parts: list[StagePlan | ShardPlan] = [*self.stages, *self.shards]
         return {cpu for part in parts if part.host == host and part.binds for cpu in part.cpus}
@@ -143,7 +162,7 @@ class DeploymentPlan:
         return sum(self.sizes.experts[layer] // self.model.routing.experts for layer in self.host_layers_of(stage))
 
     def gpu_share(self, stage: int) -> GpuShare:
-        own, pieces = self.stages[stage], 1 if self.settings.experts_from_disk else len(self.shards)
+        own, pieces = self.stages[stage], 1 if self.settings.experts_from_disk else len(self.shards_of(stage))
         return GpuShare(
             self.model.routing, pieces, own.cached_experts, own.stream_bytes, own.pinned_layers, self.captured_sequences
         )
@@ -162,25 +181,38 @@ class DeploymentPlan:
             return link_layout(name, "int32", (self.max_sequences,))
         return link_layout(name, "float32", (self.max_sequences, self.model.hidden))
 
-    @property
-    def exchange_bytes(self) -> int:
-        """Mailboxes, and activations and the disk's pages in flight."""
-        mailboxes = len(self.stages) * sum(shard.layout.size for shard in self.shards)
-        links = sum(self.link_layout(stage).size for stage in range(len(self.stages)))
-        activations = (len(self.stages) - 1) * self.max_tokens * self.model.hidden * 4
-        pages = (self.pages_per_copy + self.pages_per_piece) * self.whole_page_bytes * self.has_disk_tier
-        return mailboxes + pages + self.steps_in_flight * (links + activations)
+    def mailbox_bytes(self, stage: int) -> int:
+        return sum(self.shards[number].layout.size for number in self.shards_of(stage))
+
+    def exchange_bytes(self, host: int) -> int:
+        """Mailboxes, and activations and the disk's pages in flight. What passes between hosts is on both."""
+        total, count = 0, len(self.stages)
+        for index, stage in enumerate(self.stages):
+            if host in (stage.host, stage.expert_host):
+                total += self.mailbox_bytes(index)
+            if host in (stage.host, self.stages[(index + 1) % count].host):
+                activations = self.max_tokens * self.model.hidden * 4 * (index < count - 1)
+                total += self.steps_in_flight * (self.link_layout(index).size + activations)
+        if self.has_disk_tier and self.stage_layers_on(host):
+            total += (self.pages_per_copy + self.pages_per_piece) * self.whole_page_bytes
+        return total
+
+    def object_store_bytes_on(self, host: int) -> int:
+        """Twice over for fragmentation and relayed calls, and room for Ray's own objects."""
+        return 2 * self.exchange_bytes(host) + (128 << 20)
 
     @property
     def object_store_bytes(self) -> int:
-        """Twice over for fragmentation and relayed calls, and room for Ray's own objects."""
-        return 2 * self.exchange_bytes + (128 << 20)
+        """Enough for any of its hosts."""
+        return max(map(self.object_store_bytes_on, range(len(self.hosts))))
 
     def summary(self) -> str:
         devices = ", ".join(dict.fromkeys(stage.gpu.name if stage.gpu else "the CPU" for stage in self.stages))
-        parts = [f"{_counted(len(self.stages), 'stage')} on {devices}"]
+        parts = [f"{counted(len(self.stages), 'stage')} on {devices}"]
+        if len(self.hosts) > 1:
+            parts.insert(0, counted(len(self.hosts), "node"))
         if threads := sum(len(shard.cpus) for shard in self.shards):
-            parts.append(f"{_counted(len(self.shards), 'expert shard')} with {_counted(threads, 'thread')}")
+            parts.append(f"{counted(len(self.shards), 'expert shard')} with {counted(threads, 'thread')}")
         elif self.gpu_expert_layers:
             parts.append("all experts on the GPU")
         experts = sum(self.sizes.experts[layer] for layer in self.host_expert_layers)
@@ -194,5 +226,5 @@ class DeploymentPlan:
         return "; ".join(parts)
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"

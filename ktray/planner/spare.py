@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ktray.experts.sources import STREAM_BUFFERS
-from ktray.planner.hardware import Gpu, Hardware
+from ktray.planner.cluster import Cluster
+from ktray.planner.hardware import Gpu
 from ktray.planner.memory import Budget, measure_plan
 from ktray.planner.plan import DeploymentPlan
 
@@ -35,16 +36,16 @@ def with_given_cache(plan: DeploymentPlan) -> DeploymentPlan:
     return plan
 
 
-def spend_spare(plan: DeploymentPlan, hardware: Hardware) -> DeploymentPlan:
+def spend_spare(plan: DeploymentPlan, cluster: Cluster) -> DeploymentPlan:
     """`plan` fits, and so does the result."""
     for gpu in _helping_gpus(plan):
-        plan = _spend_on(plan, gpu, hardware)
+        plan = _spend_on(plan, gpu, cluster)
     return plan
 
 
-def _spend_on(plan: DeploymentPlan, gpu: Gpu, hardware: Hardware) -> DeploymentPlan:
+def _spend_on(plan: DeploymentPlan, gpu: Gpu, cluster: Cluster) -> DeploymentPlan:
     settings, experts = plan.settings, plan.model.routing.experts
-    stages = [index for index, stage in enumerate(plan.stages) if stage.gpu == gpu and plan.host_layers_of(index)]
+    stages = _helped_stages(plan, gpu)
     streams = settings.expert_streaming and not settings.experts_from_disk
     caches = settings.cache_size is None
     if not (streams or caches or plan.stages[stages[0]].cached_experts):
@@ -54,8 +55,9 @@ def _spend_on(plan: DeploymentPlan, gpu: Gpu, hardware: Hardware) -> DeploymentP
     ready = _changed(plan, gpu, stream_bytes=1)
     for index in stages if settings.cuda_registration and not settings.experts_from_disk else ():
         sizes = [*itertools.accumulate(plan.sizes.experts[layer] for layer in plan.host_layers_of(index))]
-        ready = _with_stage(ready, index, pinned_layers=bisect.bisect(sizes, _pinnable_bytes(ready, hardware)))
-    memory = measure_plan(ready, hardware)
+        pinnable = _pinnable_bytes(ready, plan.stages[index].host, cluster)
+        ready = _with_stage(ready, index, pinned_layers=bisect.bisect(sizes, pinnable))
+    memory = measure_plan(ready, *cluster)
     budget = memory.gpus[[*dict.fromkeys(stage.gpu for stage in plan.stages)].index(gpu)]
     room = max(0, spare_bytes(budget)) if memory.fits else 0
 
@@ -75,28 +77,32 @@ def _spend_on(plan: DeploymentPlan, gpu: Gpu, hardware: Hardware) -> DeploymentP
     return ready if memory.fits and ready.gpu_share(stages[0]).computes else plan
 
 
-def _pinnable_bytes(plan: DeploymentPlan, hardware: Hardware) -> int:
+def _pinnable_bytes(plan: DeploymentPlan, host: int, cluster: Cluster) -> int:
     """Of further experts. A host that is short of memory can drop pages of the model's file, but not pinned ones."""
-    memory = measure_plan(plan, hardware)
-    for_experts = (hardware.available_bytes or memory.host.capacity) - (memory.host.used - memory.host.experts)
-    return min(memory.pinned.left, for_experts - memory.pinned.experts) - _PINNED_MARGIN
+    memory, available = measure_plan(plan, *cluster), cluster.named(plan.hosts)[host].available_bytes
+    ram, pinned = memory.hosts[host], memory.pinned[host]
+    for_experts = (available or ram.capacity) - (ram.used - ram.experts)
+    return min(pinned.left, for_experts - pinned.experts) - _PINNED_MARGIN
 
 
 def _helping_gpus(plan: DeploymentPlan) -> list[Gpu]:
     """Those whose stages have experts in host memory, and can reach that memory."""
-    gpus = (stage.gpu for index, stage in enumerate(plan.stages) if plan.host_layers_of(index))
+    gpus = (stage.gpu for index, stage in enumerate(plan.stages) if plan.has_local_experts(index))
     return [*dict.fromkeys(filter(None, gpus))] if plan.settings.shared_memory else []
+
+
+def _helped_stages(plan: DeploymentPlan, gpu: Gpu) -> list[int]:
+    return [index for index, stage in enumerate(plan.stages) if stage.gpu == gpu and plan.has_local_experts(index)]
 
 
 def _slot_bytes(plan: DeploymentPlan, gpu: Gpu) -> int:
     """For one expert of each layer."""
-    return sum(plan.slot_bytes(index) for index, stage in enumerate(plan.stages) if stage.gpu == gpu)
+    return sum(map(plan.slot_bytes, _helped_stages(plan, gpu)))
 
 
 def _changed(plan: DeploymentPlan, gpu: Gpu, **changes: Any) -> DeploymentPlan:
-    for index, stage in enumerate(plan.stages):
-        if stage.gpu == gpu and plan.host_layers_of(index):
-            plan = _with_stage(plan, index, **changes)
+    for index in _helped_stages(plan, gpu):
+        plan = _with_stage(plan, index, **changes)
     return plan
 
 

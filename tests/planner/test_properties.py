@@ -10,6 +10,7 @@ from ktray.attention.spec import PAGE_SIZE, MlaSpec
 from ktray.errors import KtrayError
 from ktray.messages.generation import Request
 from ktray.models.model import Model
+from ktray.planner.cluster import Cluster
 from ktray.planner.hardware import Gpu, Hardware
 from ktray.planner.planner import DoesNotFit, Planner
 from ktray.settings import parse_settings
@@ -75,11 +76,11 @@ def assert_warm_up_fits(plan):
 
 @pytest.mark.parametrize("name", DOWNLOADS)
 def test_full_size_models(name, tmp_path):
-    planner = Planner(Model(write_sparse(tmp_path, name)), None)
+    planner = Planner(Model(write_sparse(tmp_path, name)))
     outcomes = collections.Counter()
     for seed in range(100):
         rng = random.Random(seed)
-        planner.hardware = random_hardware(rng)
+        planner.cluster = Cluster([random_hardware(rng)])
         options = {"model": name} | random_options(rng, planner.model.spec.layers, 1 << 18)
         try:
             plan = planner.plan(parse_settings(options))

@@ -6,6 +6,7 @@ import pytest
 
 from ktray.errors import KtrayError
 from ktray.models.model import Model
+from ktray.planner.cluster import Cluster
 from ktray.planner.hardware import Gpu, Hardware
 from ktray.planner.planner import DoesNotFit, Planner
 from ktray.planner.speed import estimate_speed
@@ -17,12 +18,12 @@ GIB = 1 << 30
 
 @pytest.fixture(scope="module")
 def planner(tmp_path_factory):
-    return Planner(Model(write_sparse(tmp_path_factory.mktemp("model"), "R1-UD-Q2_K_XL")), None)
+    return Planner(Model(write_sparse(tmp_path_factory.mktemp("model"), "R1-UD-Q2_K_XL")))
 
 
 def plan_on(planner, *gibs, host=None, **options):
     gpus = tuple(Gpu(f"GPU-{i}", "Card", int(size * GIB)) for i, size in enumerate(gibs))
-    planner.hardware = Hardware((tuple(range(32)),), 512 * GIB, gpus, **host or {})
+    planner.cluster = Cluster([Hardware((tuple(range(32)),), 512 * GIB, gpus, **host or {})])
     return planner.plan(parse_settings({"model": "any"} | options))
 
 
@@ -39,7 +40,7 @@ def test_a_cache_speeds_up_the_estimate(planner):
     cached, bare = (plan_on(planner, 80, gpu_expert_cache=size) for size in ("25%", 0))
     assert [plan.stages[0].cached_experts for plan in (cached, bare)] == [64, 0]
     assert bare.stages[0].stream_bytes
-    with_cache, without = (estimate_speed(p, planner.sizes, planner.hardware, 0).experts for p in (cached, bare))
+    with_cache, without = (estimate_speed(p, planner.cluster).experts for p in (cached, bare))
     assert with_cache == pytest.approx(0.75 * without)
 
 
