@@ -7,9 +7,14 @@ import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
+from ktray.models.model import Model
+from ktray.planner.hardware_file import read_hardware
+from ktray.planner.planner import make_plan
 from ktray.settings import parse_models
 from tests.k8s.overlays import OVERLAYS, Overlay, container_of
 from tests.k8s.programs import K8S
+from tests.support.granite import granite_folder
+from tests.support.sparse import write_sparse
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +35,31 @@ def test_serve_reads_every_key_of_the_configuration(overlay):
     read = ServeDeploySchema.model_validate(overlay.serve_config)
     assert read.model_dump(mode="json", exclude_unset=True) == overlay.serve_config
     assert not read.model_extra
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("cpu-demo", 0), ("gpu-node", 1), ("multi-node", 2)])
+def test_the_model_fits_the_pods_if_each_gpu_has_24_gb(name, gpus, tmp_path):
+    overlay = Overlay(name)
+    settings = settings_of(overlay)
+    path = write_sparse(tmp_path, settings.model.removeprefix("/models/DeepSeek-")) if gpus else granite_folder()
+    groups = [group for group in overlay.groups.values() if group["rayStartParams"].get("num-cpus") != "0"]
+    (tmp_path / "pods.yaml").write_text(yaml.safe_dump({"nodes": [*map(described, groups)]}))
+
+    plan = make_plan(settings, Model(path), *read_hardware(tmp_path / "pods.yaml"))
+    assert len({stage.gpu for stage in plan.stages if stage.gpu}) == gpus
+    assert plan.object_store_bytes <= min(int(group["rayStartParams"]["object-store-memory"]) for group in groups)
+
+
+def described(group):
+    """As in a hardware file."""
+    limits = container_of(group)["resources"]["limits"]
+    return {
+        "count": group.get("replicas", 1),
+        "role": group.get("labels", {}).get("ktray.role", "any"),
+        "cores": limits["cpu"],
+        "memory": f"{limits['memory']}B",
+        "gpus": [{"memory": "24 GiB"}] * limits.get("nvidia.com/gpu", 0),
+    }
 
 
 def test_the_paths_among_the_options_are_on_volumes(overlay):

@@ -8,7 +8,7 @@
         route_prefix: /
         import_path: ktray.app:build
         args:
-          model: /models/DeepSeek-R1-Q4_K_M
+          model: /models/DeepSeek-R1-UD-Q2_K_XL
           device: cuda
           context_length: 128k
           kv_dtype: fp8
@@ -18,8 +18,8 @@
 - op: add
   path: /spec/rayClusterConfig/headGroupSpec/template/spec/containers/0/resources
   value:
-    requests: {cpu: 60, memory: 460Gi, nvidia.com/gpu: 1}
-    limits: {cpu: 60, memory: 460Gi, nvidia.com/gpu: 1}
+    requests: {cpu: 30, memory: 240Gi, nvidia.com/gpu: 1}
+    limits: {cpu: 30, memory: 240Gi, nvidia.com/gpu: 1}
 
 - op: add
   path: /spec/rayClusterConfig/headGroupSpec/template/spec/tolerations

@@ -8,7 +8,7 @@
         route_prefix: /
         import_path: ktray.app:build
         args:
-          model: /models/DeepSeek-R1-Q4_K_M
+          model: /models/DeepSeek-R1-UD-Q2_K_XL
           device: cuda
           nodes: 3
           context_length: 128k
@@ -18,11 +18,11 @@
           - name: Router
             ray_actor_options:
               num_cpus: 0
-              label_selector: {ktray.role: none}
+              label_selector: {ktray.deployment: Router}
           - name: Engine
             ray_actor_options:
               num_cpus: 0
-              label_selector: {ktray.role: stages}
+              label_selector: {ktray.deployment: Engine}
 
 # KubeRay's service for Serve takes in every worker that is ready, though none of these runs a proxy.
 - op: add
@@ -30,12 +30,12 @@
   value:
     metadata: {name: ktray-not-for-clients}
 
-# KubeRay makes each group's labels those of its Ray nodes.
+# KubeRay makes each group's labels those of its Ray nodes. ktray reads ktray.role; the other is for the selectors above.
 - op: add
   path: /spec/rayClusterConfig/workerGroupSpecs
   value:
-    - groupName: stages
-      labels: {ktray.role: stages}
+    - groupName: gpu
+      labels: {ktray.deployment: Engine}
       replicas: 2
       minReplicas: 0
       maxReplicas: 64
@@ -45,7 +45,8 @@
       minReplicas: 0
       maxReplicas: 64
 
-# Stages: the head's pod, with a GPU. Its probes come along, and KubeRay's own would wait for a proxy.
+# Stages and the experts that fit beside them: the head's pod, with a GPU.
+# Its probes come along, and KubeRay's own would wait for a proxy.
 - op: copy
   from: /spec/rayClusterConfig/headGroupSpec/template
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template
@@ -55,14 +56,14 @@
 - op: add
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
   value:
-    requests: {cpu: 30, memory: 120Gi, nvidia.com/gpu: 1}
-    limits: {cpu: 30, memory: 120Gi, nvidia.com/gpu: 1}
+    requests: {cpu: 14, memory: 56Gi, nvidia.com/gpu: 1}
+    limits: {cpu: 14, memory: 56Gi, nvidia.com/gpu: 1}
 - op: add
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/tolerations
   value:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-# Experts: likewise, with none.
+# The other experts: likewise, with no GPU.
 - op: copy
   from: /spec/rayClusterConfig/headGroupSpec/template
   path: /spec/rayClusterConfig/workerGroupSpecs/1/template
@@ -72,13 +73,13 @@
 - op: add
   path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources
   value:
-    requests: {cpu: 60, memory: 240Gi}
-    limits: {cpu: 60, memory: 240Gi}
+    requests: {cpu: 30, memory: 180Gi}
+    limits: {cpu: 30, memory: 180Gi}
 
 # The head.
 - op: add
   path: /spec/rayClusterConfig/headGroupSpec/labels
-  value: {ktray.role: none}
+  value: {ktray.deployment: Router}
 - op: add
   path: /spec/rayClusterConfig/headGroupSpec/rayStartParams/num-cpus
   value: "0"
