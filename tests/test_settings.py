@@ -9,7 +9,7 @@ from typer.main import get_command
 
 from ktray.cli.main import app
 from ktray.errors import KtrayError
-from ktray.settings import Settings, parse_cpu_list, parse_settings
+from ktray.settings import Settings, parse_cpu_list, parse_models, parse_settings
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,7 +31,7 @@ def test_the_docs_list_every_option_as_the_command_declares_it():
 def test_an_example_config_is_valid_and_stays_on_loopback(path):
     config = ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
     assert config.http_options.host == "127.0.0.1"
-    assert all(parse_settings(application.args) for application in config.applications)
+    assert all(parse_models(application.args) for application in config.applications)
 
 
 @pytest.mark.parametrize(

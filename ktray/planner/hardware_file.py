@@ -98,7 +98,8 @@ def read_hardware(path: Path) -> Cluster:
         sections = (_Cluster, _Nodes, _Network, _Gpus) if "nodes" in content else (_Machine, _Gpus, _Cluster)
         keys = [key for section in sections for key in section.model_fields]
         unknown = {str(problem["loc"][-1]) for problem in error.errors() if problem["type"] == "extra_forbidden"}
-        hint = "; a cluster has only nodes and network at the top" * bool(unknown.intersection(keys))
+        misplaced = unknown.intersection(content, keys)
+        hint = "; a cluster has only nodes and network at the top" if misplaced else ""
         raise PlanError(f"{path}: {explain_problems(error, 'key', [*set(keys) - unknown])}{hint}") from None
 
 

@@ -15,6 +15,7 @@ from tests.support.sparse import write_sparse
 
 HARDWARE = Path(__file__).parents[2] / "configs/hardware"
 ONE_GPU = HARDWARE / "rtx3090-256gb.yaml"
+CPU_NODES = HARDWARE / "rtx3090-64gb-and-cpu-nodes.yaml"
 GIB = 1 << 30
 
 
@@ -95,6 +96,30 @@ def test_experts_on_a_gpu_leave_the_host_and_raise_the_estimate(r1):
     assert after["decode"]["tokens_per_second"] > before["decode"]["tokens_per_second"]
 
 
+def test_a_cluster_is_shown_node_by_node_with_the_cost_of_its_network(r1):
+    planned, text = report(r1, CPU_NODES), run(r1, CPU_NODES).stdout
+    assert [host["node"] for host in planned["hosts"]] == ["gpu", "cpu-0", "cpu-1"]
+    assert [stage["expert_node"] for stage in planned["stages"]] == ["gpu", "cpu-0", "cpu-1"]
+    assert [layer for node in planned["numa_nodes"] for layer in node["layers"]] == [*range(3, 61)]
+    for host in planned["hosts"]:
+        (row,) = [line.split() for line in text.splitlines() if f"node {host['node']}, in all" in line]
+        assert row[-1] == f"{host['left'] / GIB:.2f}"
+    cost = planned["decode"]["remote_shard_ms"]
+    assert f"remote stages 0.0, remote shards {cost:.1f})" in text
+    assert f"adds about {cost:.1f} ms a token" in text
+
+
+def test_nodes_of_a_hardware_file_get_their_own_names_and_gpus(tmp_path):
+    node = "cores: 8, memory: 8G, gpus: [{memory: 8G, count: 2}]"
+    nodes = f"[{{{node}, count: 2}}, {{{node}, role: stages}}, {{{node}, name: last}}]"
+    (path := tmp_path / "lab.yaml").write_text(f"nodes: {nodes}\nnetwork: {{latency: 50 us, bandwidth: 8 Gb/s}}")
+    cluster = read_hardware(path)
+    assert [host.name for host in cluster] == ["node-0", "node-1", "node-2", "last"]
+    assert [host.role for host in cluster] == ["any", "any", "stages", "any"]
+    assert len({gpu.uuid for gpu in cluster.gpus}) == 8
+    assert (cluster[3].network.round_trip, cluster[3].network.bandwidth) == pytest.approx((50e-6, 1e9))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_hardware_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     text = ONE_GPU.read_text().replace("\n", "\r\n").replace(" GiB", "GB")
@@ -111,6 +136,12 @@ def test_a_hardware_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("cores: 8\nmemory: 8G\ngpus:\n\t- memory: 8G", "not valid YAML.*line 4"),
         ("cores: 8\nmemory: 8G\ngpus: [{name: A}]", "the key gpus.0.memory is required"),
         ("cores: 9\nmemory: 8G\nnuma_nodes: 2", "9 cores do not divide among 2"),
+        ("nodes: []", "nodes cannot be"),
+        ("nodes: [{cores: 8, memory: 8G, role: gpu}]", "nodes.0.role cannot be 'gpu'.*'stages' or 'experts'"),
+        ("cores: 8\nnodes: [{cores: 8, memory: 8G}]", "no key 'cores'.*only nodes and network at the top"),
+        ("nodes: [{cores: 8, memory: 8G}]\nnetwork: {latency: 1}", "network.latency cannot be 1: .*0.2 ms"),
+        ("nodes: [{cores: 8, memory: 8G}]\nnetwork: {bandwidth: 10G}", "25 Gbit/s"),
+        ("nodes: [{cores: 8, memory: 8G, count: 2}, {cores: 8, memory: 8G, name: node-1}]", "two .* named 'node-1'"),
     ],
 )
 def test_a_bad_hardware_file_is_refused_with_the_cause(tmp_path, text, cause):

@@ -16,6 +16,7 @@ TWO_SOCKETS = Hardware(
     numa_nodes=((0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)),
     memory_bytes=64 * GIB,
     second_threads=frozenset(range(8, 16)),
+    siblings=frozenset((cpu, cpu + 8) for cpu in range(8)),
 )
 
 
@@ -180,3 +181,34 @@ def test_a_doubtful_number_of_threads_gets_a_note(options, threads, note):
     cores = plan_cores(Settings(model="any", **options), TWO_SOCKETS, 1)
     assert sum(map(len, cores.shards)) == threads
     assert note in cores.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("taken", "options", "shards", "note"),
+    [
+        ({3, 15}, {"expert_threads": 4}, [{1, 2}, {5, 6}], None),
+        ({3, 15}, {}, [{0, 1, 2}, {4, 5, 6}], "have CPUs 3,7,11,15, which leaves 6 of 8 threads"),
+        ({0, 1, 2, 3}, {}, [{4, 5, 6, 7}], "leaves 4 of 8 threads"),
+        (set(range(7)), {}, [{7}], "leaves 1 of 8 threads"),
+        ({3}, {"numa_nodes": "0-1;4-5"}, [{0, 1}, {4, 5}], None),
+    ],
+)
+def test_threads_keep_off_the_cores_that_are_taken(taken, options, shards, note):
+    cores = plan_cores(Settings(model="any", **options), replace(TWO_SOCKETS, taken_cpus=frozenset(taken)), 1)
+    assert ([*map(set, cores.shards)], cores.binds) == (shards, True)
+    assert note in cores.notes[0] if note else not cores.notes
+
+
+@pytest.mark.parametrize(
+    ("taken", "options", "cause"), [(range(8), {}, "have every core"), ([1], {"numa_nodes": "0-3"}, "--numa-nodes")]
+)
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_with_no_core_to_be_had_threads_are_not_pinned(taken, options, cause, gpus):
+    cores = plan_cores(Settings(model="any", **options), replace(TWO_SOCKETS, taken_cpus=frozenset(taken)), gpus)
+    assert (cores.binds, cores.shared, cores.idlers) == (False, True, False)
+    assert re.search(f"{cause}.* unpinned", cores.notes[0])
+
+
+def test_a_host_with_only_experts_leaves_a_core_for_their_calls():
+    cores = plan_cores(Settings(model="any"), machine(), 0, has_stages=False)
+    assert ([*map(set, cores.shards)], cores.shared, cores.idlers) == ([set(range(1, 16))], False, False)

@@ -12,13 +12,14 @@ from ktray.messages.generation import Request
 from ktray.models.model import Model
 from ktray.planner.cluster import Cluster
 from ktray.planner.hardware import Gpu, Hardware
-from ktray.planner.planner import DoesNotFit, Planner
+from ktray.planner.planner import DoesNotFit, LacksHardware
 from ktray.settings import parse_settings
 from ktray.stage.batch import captured_steps, largest_step, make_batch
+from tests.planner.hosts import assert_placed_soundly, cluster_of, host
 from tests.support.devices import CPU_AND_GPU
 from tests.support.oracle import assert_greedy, random_tokens, tolerance
 from tests.support.pipeline import Pipeline
-from tests.support.sparse import DOWNLOADS, write_sparse
+from tests.support.sparse import DOWNLOADS
 from tests.support.tiny import tiny_model
 
 GIB = 1 << 30
@@ -55,6 +56,21 @@ def random_hardware(rng):
     return Hardware(cpus, rng.choice([32, 128, 256, 1024]) * GIB, tuple(gpus))
 
 
+def random_cluster(rng, scale):
+    def one():
+        cores, numa_nodes = rng.choice([2, 8]), rng.choice([1, 2])
+        return host(
+            2 + scale * rng.choice([8, 32, 64, 128, 256]),
+            *(1 + scale * rng.choice([4, 12, 24, 80]) for _ in range(rng.choice([0, 0, 1, 2]))),
+            cores=cores,
+            numa_nodes=numa_nodes,
+            role=rng.choice(["any", "any", "stages", "experts"]),
+            taken_cpus=frozenset(range(rng.choice([0, 0, 1, cores * numa_nodes]))),
+        )
+
+    return cluster_of(*(one() for _ in range(rng.randint(2, 5))))
+
+
 def assert_warm_up_fits(plan):
     assert [layer for stage in plan.stages for layer in stage.layers] == [*range(plan.model.layers)]
     assert all(stage.layers for stage in plan.stages)
@@ -75,8 +91,8 @@ def assert_warm_up_fits(plan):
 
 
 @pytest.mark.parametrize("name", DOWNLOADS)
-def test_full_size_models(name, tmp_path):
-    planner = Planner(Model(write_sparse(tmp_path, name)))
+def test_full_size_models(name, planner_of):
+    planner = planner_of(name)
     outcomes = collections.Counter()
     for seed in range(100):
         rng = random.Random(seed)
@@ -98,6 +114,35 @@ def test_full_size_models(name, tmp_path):
         assert_warm_up_fits(plan)
     assert set(outcomes) == {"planned", "helped", "refused"}
     assert min(outcomes.values()) >= 5
+
+
+@pytest.mark.parametrize(("name", "scale", "largest"), [("R1-UD-Q2_K_XL", 1, 1 << 16), ("tiny", 1 / 64, 1 << 13)])
+def test_clusters(name, scale, largest, planner_of):
+    planner, outcomes = planner_of(name), collections.Counter()
+    for seed in range(60):
+        rng = random.Random(seed)
+        planner.cluster = random_cluster(rng, scale)
+        options = random_options(rng, planner.model.spec.layers, largest) if seed % 2 else {}
+        options |= {"model": name, "nodes": rng.choice([None, rng.randint(1, 4)])}
+        try:
+            plan = planner.plan(parse_settings(options))
+        except DoesNotFit as refusal:
+            if not refusal.way_out:
+                continue
+            plan = planner.plan(parse_settings(options | refusal.way_out))
+            outcomes["helped"] += 1
+        except LacksHardware:
+            outcomes["lacking"] += 1
+            continue
+        except KtrayError as refusal:
+            named = [option for option in options if option in str(refusal).replace("-", "_")]
+            outcomes["refused" if named else f"seed {seed} names no option: {refusal}"] += 1
+            continue
+        assert_placed_soundly(plan, planner)
+        assert_warm_up_fits(plan)
+        outcomes["remote experts" if plan.remote_layers else "local experts"] += 1
+    assert set(outcomes) | {"helped"} == {"local experts", "remote experts", "helped", "lacking", "refused"}
+    assert min(outcomes["local experts"], outcomes["remote experts"]) >= 10
 
 
 @pytest.mark.parametrize("device", CPU_AND_GPU)

@@ -5,20 +5,18 @@ from dataclasses import replace
 import pytest
 
 from ktray.errors import KtrayError
-from ktray.models.model import Model
 from ktray.planner.cluster import Cluster
 from ktray.planner.hardware import Gpu, Hardware
-from ktray.planner.planner import DoesNotFit, Planner
+from ktray.planner.planner import DoesNotFit
 from ktray.planner.speed import estimate_speed
 from ktray.settings import parse_settings
-from tests.support.sparse import write_sparse
 
 GIB = 1 << 30
 
 
-@pytest.fixture(scope="module")
-def planner(tmp_path_factory):
-    return Planner(Model(write_sparse(tmp_path_factory.mktemp("model"), "R1-UD-Q2_K_XL")))
+@pytest.fixture
+def planner(planner_of):
+    return planner_of("R1-UD-Q2_K_XL")
 
 
 def plan_on(planner, *gibs, host=None, **options):
@@ -92,7 +90,7 @@ def test_but_not_when_the_cache_is_to_be_smaller(planner, cache):
 
 def test_a_card_with_nothing_to_spare_still_runs_the_model(planner):
     bare = plan_on(planner, 24, gpu_expert_cache=0, expert_streaming=False)
-    assert planner.memory(bare).pinned.experts == 0
+    assert planner.memory(bare).pinned[0].experts == 0
     plan = plan_on(planner, planner.memory(bare).gpus[0].used / GIB + 0.01)
     assert replace(plan.stages[0], gpu=None) == replace(bare.stages[0], gpu=None)
     assert "no memory left to stream experts through" in plan.notes[-1]
@@ -101,9 +99,13 @@ def test_a_card_with_nothing_to_spare_still_runs_the_model(planner):
 def test_only_as_many_layers_are_pinned_as_may_be(planner):
     assert plan_on(planner, 24).stages[0].pinned_layers == 58
     assert (
-        90 * GIB < planner.memory(plan_on(planner, 24, 24, host={"pinned_limit": 100 * GIB})).pinned.used <= 100 * GIB
+        90 * GIB
+        < planner.memory(plan_on(planner, 24, 24, host={"pinned_limit": 100 * GIB})).pinned[0].used
+        <= 100 * GIB
     )
-    assert 190 * GIB < planner.memory(plan_on(planner, 24, host={"available_bytes": 200 * GIB})).pinned.used < 198 * GIB
+    assert (
+        190 * GIB < planner.memory(plan_on(planner, 24, host={"available_bytes": 200 * GIB})).pinned[0].used < 198 * GIB
+    )
     assert plan_on(planner, 24, cuda_registration=False).stages[0].pinned_layers == 0
 
 
