@@ -10,10 +10,8 @@ applications:
     route_prefix: /
     import_path: ktray.app:build
     args:
-      # For every replica. By default, the first on a node would take all of its GPUs and cores.
+      # For every model. The four replicas that may run at once divide the nodes' GPUs and cores evenly.
       device: cuda
-      stages: 1
-      expert_threads: 30
       cache_ram: 16GiB
       context_length: 32k
       models:

@@ -1,31 +1,36 @@
 """Runs the application on the Ray that this process has joined, and shows what it reports."""
 
+import asyncio
+import contextlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
 from rich.console import Console
 from rich.progress import Progress as Bars
 from rich.progress import TaskID
 
 from ktray.api.access import ApiKey
 from ktray.cli.listener import Listener
-from ktray.cluster.application import bind_application
+from ktray.cluster.application import ROUTER, bind_application
 from ktray.cluster.reporter import EventQueue, Reporter
 from ktray.errors import KtrayError
-from ktray.messages.progress import Event, Note, Progress, Ready, StartFailure
+from ktray.messages.progress import Event, Failure, Note, Progress, Ready, Waiting
 from ktray.settings import Settings
 
 _APPLICATION = "ktray"
+_NOTICE_SECONDS = 1.5
+_FLUSH_SECONDS = 0.5  # for the last bytes to pass from the router through Serve's proxy
 
 
 def deploy_and_follow(
-    settings: Settings, key: ApiKey | None, listener: Listener, shared_cluster: bool, verbose: bool
+    models: Sequence[Settings], key: ApiKey | None, listener: Listener, shared_cluster: bool, verbose: bool
 ) -> None:
     """Ends only by an exception. On a shared cluster it takes the application with it."""
     logging.getLogger("ray.serve").disabled = not verbose
@@ -47,19 +52,39 @@ def deploy_and_follow(
     if _APPLICATION in serve.status().applications:
         raise KtrayError(f"the cluster already has a Serve application named {_APPLICATION}")
     try:
-        threading.Thread(target=_deploy, args=(settings, key, listener.url, Reporter(queue)), daemon=True).start()
-        _follow(_events(queue), settings.served_name)
+        threading.Thread(target=_deploy, args=(models, key, listener.url, Reporter(queue)), daemon=True).start()
+        events, console = (
+            _events(queue),
+            Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True),
+        )
+        url = _follow_start(events, console)
+        try:
+            console.print(f"Chat and status: {url}/")
+            print(f"Serving {', '.join(settings.served_name for settings in models)} at {url}/v1", flush=True)
+            for event in events:
+                _show(event, console)
+        except KeyboardInterrupt:
+            asyncio.run(_drain(models[0].drain_timeout, console))
+            raise
     finally:
         if shared_cluster:
             serve.delete(_APPLICATION)
 
 
-def _deploy(settings: Settings, key: ApiKey | None, url: str, report: Reporter) -> None:
+def _deploy(models: Sequence[Settings], key: ApiKey | None, url: str, report: Reporter) -> None:
     try:
-        serve.run(bind_application(settings, report, key), name=_APPLICATION)
+        serve.run(bind_application(models, report, key), name=_APPLICATION)
         report(Ready(url))
     except Exception as error:  # a deployment that could say more has done so already
-        report(StartFailure(f"the server did not start: {_last_line(error)}"))
+        report(Failure(f"the server did not start: {_last_line(error)}"))
+
+
+async def _drain(seconds: float, console: Console) -> None:
+    notice = f"Waiting up to {seconds:g} s for running requests; Ctrl-C again ends them"
+    asyncio.get_running_loop().call_later(_NOTICE_SECONDS, console.print, notice)
+    with contextlib.suppress(RayError, RayServeException, TimeoutError):
+        await serve.get_deployment_handle(ROUTER, _APPLICATION).broadcast("drain").results_async(timeout_s=seconds)
+        await asyncio.sleep(_FLUSH_SECONDS)
 
 
 def _events(queue: Any) -> Iterator[Event]:
@@ -70,27 +95,35 @@ def _events(queue: Any) -> Iterator[Event]:
         raise KtrayError("the Ray cluster has gone away") from None
 
 
-def _follow(events: Iterator[Event], name: str) -> None:
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+def _follow_start(events: Iterator[Event], console: Console) -> str:
+    """Returns the server's address. Only now does a failure end the command; later, Serve tries again."""
     tasks: dict[str, TaskID] = {}
     with Bars(console=console, auto_refresh=False, redirect_stdout=False) as bars:
-        for event in events:
-            match event:
+        while True:
+            match event := next(events):
                 case Progress(task, fraction):
                     if task not in tasks:
                         tasks[task] = bars.add_task(task, total=1)
                     shown = bars.tasks[tasks[task]].completed  # events may overtake each other
                     bars.update(tasks[task], completed=max(shown, fraction), refresh=True)
-                case Note(text):
-                    console.print(text)
                 case Ready(url):
                     for number in tasks.values():
                         bars.update(number, completed=1)
-                    bars.stop()
-                    console.print(f"Chat and status: {url}/")
-                    print(f"Serving {name} at {url}/v1", flush=True)
-                case StartFailure(cause):
+                    return url
+                case Failure(cause):
                     raise KtrayError(cause)
+                case _:
+                    _show(event, console)
+
+
+def _show(event: Event, console: Console) -> None:
+    match event:
+        case Note(text):
+            console.print(text)
+        case Waiting(cause):
+            console.print(f"Waiting: {cause}")
+        case Failure(cause):
+            console.print(f"Failed: {cause}")
 
 
 def _last_line(error: Exception) -> str:

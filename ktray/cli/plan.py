@@ -1,6 +1,8 @@
 """`ktray plan`."""
 
+import asyncio
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +13,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ktray.chat.codec import load_codec
-from ktray.errors import format_bytes
+from ktray.cli.portable import portable
+from ktray.cluster.environment import joining_environment
+from ktray.errors import KtrayError, format_bytes
 from ktray.models.model import Model
 from ktray.planner.hardware import Hardware, probe_hardware
 from ktray.planner.hardware_file import read_hardware
@@ -32,6 +36,7 @@ def plan(
     hardware: Annotated[
         Path | None, typer.Option(help="Plan for the machine or cluster that this YAML file describes.")
     ] = None,
+    address: Annotated[str | None, typer.Option(help="Plan for the nodes of this Ray cluster.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     # So that `plan` can take the place of `serve` in any command line.
     host: Annotated[str | None, typer.Option(hidden=True)] = None,
@@ -39,10 +44,25 @@ def plan(
     verbose: Annotated[bool, typer.Option("--verbose", hidden=True)] = False,
 ) -> None:
     """Show where `ktray serve` would put a model, and how fast it should run. Reads only headers."""
-    show_plan(settings, read_hardware(hardware) if hardware else [probe_hardware()], as_json)
+    if hardware and address:
+        raise KtrayError("give either --hardware or --address")
+    if address:
+        _show_plan(settings, _nodes_at(address, settings), as_json)
+    else:
+        _show_plan(settings, read_hardware(hardware) if hardware else [probe_hardware()], as_json)
 
 
-def show_plan(settings: Settings, hosts: Sequence[Hardware], as_json: bool) -> None:
+def _nodes_at(address: str, settings: Settings) -> list[Hardware]:
+    os.environ.update(joining_environment(address))
+
+    from ktray.cluster.local import join_ray
+    from ktray.cluster.placement import cluster_hardware
+
+    join_ray(address, verbose=False)
+    return asyncio.run(cluster_hardware(portable(settings)))
+
+
+def _show_plan(settings: Settings, hosts: Sequence[Hardware], as_json: bool) -> None:
     """A plan that does not fit is shown as well, before its refusal is raised."""
     with locate_headers(settings.model) as path:
         planner = Planner(Model(path, settings.rope_scaling), *hosts)

@@ -9,10 +9,13 @@ from typing import Annotated
 import typer
 
 from ktray.cli.listener import Listener
+from ktray.cli.portable import portable
 from ktray.cli.watchdog import clean_up, fork_under_watchdog, interrupt_on_signals
-from ktray.cluster.environment import LOOPBACK, NO_REPORTS, embedded_environment, is_loopback
+from ktray.cluster.environment import embedded_environment, joining_environment
 from ktray.errors import KtrayError
-from ktray.settings import Settings
+from ktray.settings import Settings, check_names
+
+_EMBEDDED_WAIT = 30  # seconds; no node will join, so only a replica that is being replaced is waited for
 
 
 def serve(
@@ -26,27 +29,27 @@ def serve(
     ] = None,
     ssl_certfile: Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM certificate.")] = None,
     ssl_keyfile: Annotated[Path | None, typer.Option(help="Its private key.")] = None,
+    also: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL", help="Serve this model too, with the same options. Repeatable.")
+    ] = None,
 ) -> None:
     """Serve a model over HTTP, until Ctrl-C."""
     listener = Listener(host, port, ssl_certfile, ssl_keyfile)
     listener.check_tls()
-    scratch = fork_under_watchdog()
+    models = [settings, *(settings.model_copy(update={"model": model, "model_name": None}) for model in also or ())]
+    check_names(models)
+    scratch = fork_under_watchdog(settings.drain_timeout)
     status = 1
     try:
         from ktray.api.access import ApiKey
-        from ktray.chat.overrides import with_portable_overrides
-        from ktray.kvcache.disk.folder import cache_folder
 
-        key = ApiKey.find(api_key, settings.api_key_file)
-        settings = with_portable_overrides(settings)
-        if settings.cache_dir:  # Ray's processes have another working folder and another home
-            settings = settings.model_copy(update={"cache_dir": str(cache_folder(settings.cache_dir))})
-        settings = _join(settings, address, verbose) if address else _embed(settings, listener, scratch, verbose)
+        key, models = ApiKey.find(api_key, settings.api_key_file), [*map(portable, models)]
+        models = _join(models, address, verbose) if address else _embed(models, listener, scratch, verbose)
         interrupt_on_signals()  # Ray has put in a handler of its own
 
         from ktray.cli.deploy import deploy_and_follow
 
-        deploy_and_follow(settings, key, listener, shared_cluster=address is not None, verbose=verbose)
+        deploy_and_follow(models, key, listener, shared_cluster=address is not None, verbose=verbose)
     except KeyboardInterrupt:
         status = 0
     except KtrayError as error:
@@ -59,7 +62,7 @@ def serve(
         os._exit(status)  # Ray's exit handlers would wait for processes that are gone
 
 
-def _embed(settings: Settings, listener: Listener, scratch: Path, verbose: bool) -> Settings:
+def _embed(models: list[Settings], listener: Listener, scratch: Path, verbose: bool) -> list[Settings]:
     """Whatever can be refused is refused before Ray starts, and what does not fit, before it is downloaded."""
     from ktray.chat.codec import load_codec
     from ktray.models.model import Model
@@ -68,26 +71,29 @@ def _embed(settings: Settings, listener: Listener, scratch: Path, verbose: bool)
     from ktray.weights.locate import locate_headers, locate_model, unambiguous
 
     listener.check_port()
-    hardware = probe_hardware()
-    with locate_headers(settings.model) as headers:
-        plan = make_plan(settings, Model(headers, settings.rope_scaling), hardware)
-        load_codec(headers, settings)
-    path = unambiguous(locate_model(settings.model))
+    hardware, store_bytes, located = probe_hardware(), 0, []
+    for settings in models:
+        with locate_headers(settings.model) as headers:
+            plan = make_plan(settings, Model(headers, settings.rope_scaling), hardware)
+            store_bytes = max(store_bytes, plan.object_store_bytes)
+            load_codec(headers, settings)
+    for settings in models:
+        path, wait = unambiguous(locate_model(settings.model)), min(settings.cluster_wait, _EMBEDDED_WAIT)
+        located.append(settings.model_copy(update={"model": str(path), "cluster_wait": wait}))
     print("Starting Ray", file=sys.stderr)
     os.environ.update(embedded_environment(scratch))
 
     from ktray.cluster.local import start_ray
 
-    start_ray(scratch, plan.object_store_bytes, verbose, num_gpus=len(hardware.gpus))
-    return settings.model_copy(update={"model": str(path), "model_name": settings.served_name})
+    replicas = sum(settings.most_replicas for settings in models)
+    start_ray(scratch, replicas * store_bytes, verbose, num_gpus=len(hardware.gpus))
+    return located
 
 
-def _join(settings: Settings, address: str, verbose: bool) -> Settings:
-    os.environ.update(NO_REPORTS | (LOOPBACK if is_loopback(address.rpartition(":")[0]) else {}))
+def _join(models: list[Settings], address: str, verbose: bool) -> list[Settings]:
+    os.environ.update(joining_environment(address))
 
     from ktray.cluster.local import join_ray
 
     join_ray(address, verbose)
-    path = Path(settings.model)  # the cluster's processes have another working folder
-    model = str(path.absolute()) if path.exists() else settings.model
-    return settings.model_copy(update={"model": model, "model_name": settings.served_name})
+    return models

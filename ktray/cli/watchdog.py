@@ -6,7 +6,7 @@ and whichever half is left when the other ends kills them all and removes the sc
 
 import contextlib
 import ctypes
-import itertools
+import math
 import os
 import shutil
 import signal
@@ -22,17 +22,18 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _UNDER_NOHUP = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([] if _UNDER_NOHUP else [signal.SIGHUP]))
 _GRACE_SECONDS = 30
+_ECHO_SECONDS = 1.0
 _LONGEST_SCRATCH_PARENT = 20  # Ray's sockets go below it, and a socket's path has at most 107 bytes
 
 
-def fork_under_watchdog() -> Path:
+def fork_under_watchdog(drain_seconds: float) -> Path:
     """Returns a scratch folder, in the child. The parent exits as the child does. Call before any thread starts."""
     short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     scratch = Path(tempfile.mkdtemp(prefix="ktray-", dir=None if short else "/tmp"))
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if child := os.fork():
-        status = _wait_for(child)
+        status = _wait_for(child, _GRACE_SECONDS + math.ceil(drain_seconds))
         clean_up(scratch)
         os._exit(status)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -43,11 +44,13 @@ def fork_under_watchdog() -> Path:
 
 
 def interrupt_on_signals() -> None:
-    """The first raises KeyboardInterrupt. Ctrl-C arrives twice, from the terminal and from the parent."""
-    count = itertools.count()
+    """Each raises KeyboardInterrupt, but for an echo: Ctrl-C arrives twice, from the terminal and from the parent."""
+    last = -math.inf
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        if next(count) == 0:  # switching to SIG_IGN instead would turn a pending signal into an OSError
+        nonlocal last
+        if time.monotonic() > last + _ECHO_SECONDS:
+            last = time.monotonic()
             raise KeyboardInterrupt
 
     for number in _STOP_SIGNALS:
@@ -55,6 +58,8 @@ def interrupt_on_signals() -> None:
 
 
 def clean_up(scratch: Path) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)  # SIG_IGN would turn a pending signal into an OSError
     deadline = time.monotonic() + _GRACE_SECONDS
     while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
         for process in descendants:
@@ -67,14 +72,14 @@ def clean_up(scratch: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _wait_for(child: int) -> int:
+def _wait_for(child: int, grace_seconds: int) -> int:
     """Reaps adopted orphans meanwhile. A child that is asked to stop and does not is killed."""
     stopping = False
 
     def stop(number: int, frame: FrameType | None) -> None:
         nonlocal stopping
         if not stopping:
-            signal.alarm(_GRACE_SECONDS)
+            signal.alarm(grace_seconds)
         stopping = True
         os.kill(child, signal.SIGKILL if number == signal.SIGALRM else signal.SIGTERM)
 

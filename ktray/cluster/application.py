@@ -1,24 +1,54 @@
 """Binds the deployments into a Serve application."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 
 from ktray.api.access import ApiKey
 from ktray.cluster.engine_deployment import EngineDeployment
+from ktray.cluster.replica_chooser import ReplicaChooser
 from ktray.cluster.reporter import Reporter
 from ktray.cluster.router_deployment import RouterDeployment
 from ktray.settings import Settings
 
-_OPTIONS: dict[str, Any] = {
-    "ray_actor_options": {"num_cpus": 0},  # the cores belong to the experts
-    "max_ongoing_requests": 100_000,  # the engine queues requests itself; Serve's default would cap the batch at 5
-    "max_constructor_retry_count": 1,  # a model that did not load will not load the next time
-    "logging_config": {"enable_access_log": False},
-}
+ROUTER = "Router"
 
 
-def bind_application(settings: Settings, report: Reporter, key: ApiKey | None = None) -> serve.Application:
-    engine: Any = serve.deployment(name="Engine", health_check_period_s=2, **_OPTIONS)(EngineDeployment)
-    router: Any = serve.deployment(name="Router", **_OPTIONS)(RouterDeployment)
-    return router.bind(settings, key, report, engine.bind(settings, report))
+def bind_application(models: Sequence[Settings], report: Reporter, key: ApiKey | None = None) -> serve.Application:
+    common: dict[str, Any] = {
+        "ray_actor_options": {"num_cpus": 0},  # the cores belong to the experts
+        "max_ongoing_requests": 100_000,  # the engine queues requests itself; Serve's default would cap the batch at 5
+        "max_constructor_retry_count": 1,  # a model that did not load will not load the next time
+        "logging_config": {"enable_access_log": False},
+        "graceful_shutdown_timeout_s": models[0].drain_timeout,
+        "graceful_shutdown_wait_loop_s": 0.5,
+    }
+    replicas, engines = sum(settings.most_replicas for settings in models), []
+    for settings, name in zip(models, _engine_names(models), strict=True):
+        engine: Any = serve.deployment(name=name, **common, **_engine_options(settings))(EngineDeployment)
+        label = f"{settings.served_name}: " if models[1:] else ""
+        engines.append(engine.bind(settings, replicas, replace(report, label=label)))
+    router: Any = serve.deployment(name=ROUTER, **common)(RouterDeployment)
+    return router.bind(models, key, report, *engines)
+
+
+def _engine_names(models: Sequence[Settings]) -> list[str]:
+    """Serve makes file names of them."""
+    names = ["Engine-" + re.sub(r"[^\w.-]", "_", settings.served_name, flags=re.ASCII)[:100] for settings in models]
+    names = [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
+    return names if models[1:] else ["Engine"]
+
+
+def _engine_options(settings: Settings) -> dict[str, Any]:
+    """A request counts as ongoing while it queues in the engine, so more than a batch of them means a queue."""
+    period = 2 if settings.most_replicas > 1 else 3600
+    routing: dict[str, Any] = {"request_router_class": ReplicaChooser, "request_routing_stats_period_s": period}
+    options = {"health_check_period_s": 2, "request_router_config": RequestRouterConfig(**routing)}
+    if settings.most_replicas == settings.replicas:
+        return options | {"num_replicas": settings.replicas}
+    bounds = {"min_replicas": settings.replicas, "max_replicas": settings.most_replicas}
+    return options | {"autoscaling_config": bounds | {"target_ongoing_requests": settings.max_batch_size}}

@@ -32,6 +32,10 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def joining_environment(address: str) -> dict[str, str]:
+    return NO_REPORTS | (LOOPBACK if is_loopback(address.rpartition(":")[0]) else {})
+
+
 def embedded_environment(home: Path) -> dict[str, str]:
     """Only a file in the home folder stops the metadata calls, so Ray gets a private one. Caches stay put."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")

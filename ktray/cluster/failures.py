@@ -11,11 +11,19 @@ from ktray.exchange.mailbox import MailboxFailure
 T = TypeVar("T")
 
 
+def root_cause(error: BaseException) -> BaseException:
+    """What the other process raised."""
+    if isinstance(error.__cause__, RayError):
+        error = error.__cause__
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    return error
+
+
 def explain(error: BaseException, who: str) -> str:
     """`who` is the actor or task that was called."""
     who_died = f"an actor that {who} called" if isinstance(error, RayTaskError) else who
-    while isinstance(error, RayTaskError):
-        error = error.cause
+    error = root_cause(error) if isinstance(error, RayError) else error
     if isinstance(error, (KtrayError, MailboxFailure)):
         return str(error)
     if isinstance(error, RayActorError):

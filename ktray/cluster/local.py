@@ -32,4 +32,6 @@ def join_ray(address: str, verbose: bool) -> None:
 
 
 def _logging(verbose: bool) -> dict[str, Any]:
+    if not verbose:  # Ray has no switch for its paragraph on each worker's death, which the replica reports in a line
+        vars(ray._private.worker)["print_to_stdstream"] = lambda *_, **__: None
     return {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}

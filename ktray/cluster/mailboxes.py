@@ -12,13 +12,22 @@ class MailboxHolder:
 
     def __init__(self) -> None:
         self.accepted: dict[str, Mailbox] = {}
-        self._references: list[ray.ObjectRef[Any]] = []
+        self._offered: dict[str, tuple[Mailbox, ray.ObjectRef[Any] | None]] = {}
+        self._references: dict[str, ray.ObjectRef[Any]] = {}  # of those accepted
 
     def offer(self, peer: Any, name: str, layout: Layout) -> tuple[Mailbox, bool]:
-        """A new mailbox, and whether `peer`, another holder, shares its memory and has accepted it."""
-        # Only `ray.put` is sure to reach the store; a small return value would be a private copy.
-        reference = ray.put(layout.blank())
-        mailbox = self._map(reference, layout)
+        """A mailbox, and whether `peer`, another holder, shares its memory and has accepted it.
+
+        Without a peer it is private. A name that was offered before gives the same mailbox, reset.
+        """
+        if name not in self._offered:
+            # Only `ray.put` is sure to reach the store; a small return value would be a private copy.
+            reference = None if peer is None else ray.put(layout.blank())
+            self._offered[name] = Mailbox(layout, None if reference is None else ray.get(reference)), reference
+        mailbox, reference = self._offered[name]
+        mailbox.reset()
+        if peer is None:
+            return mailbox, False
         ray.get(peer.attach.remote(name, [reference], layout))
         shared = mailbox.is_shared(lambda: ray.get(peer.answer_handshake.remote(name)))
         if not shared:
@@ -27,14 +36,10 @@ class MailboxHolder:
 
     def attach(self, name: str, reference: list[ray.ObjectRef[Any]], layout: Layout) -> None:
         """The reference is in a list, or Ray would pass the value instead."""
-        self.accepted[name] = self._map(reference[0], layout)
+        self.accepted[name], self._references[name] = Mailbox(layout, ray.get(reference[0])), reference[0]
 
     def answer_handshake(self, name: str) -> tuple[int, int]:
         return self.accepted[name].answer_handshake()
 
     def detach(self, name: str) -> None:
-        del self.accepted[name]
-
-    def _map(self, reference: ray.ObjectRef[Any], layout: Layout) -> Mailbox:
-        self._references.append(reference)
-        return Mailbox(layout, ray.get(reference))
+        del self.accepted[name], self._references[name]

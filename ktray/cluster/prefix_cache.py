@@ -1,16 +1,14 @@
 """The prefix cache on Ray: its two actors, and the calls that move pages between them and the stages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray
-from ray.util.placement_group import PlacementGroup
 
 from ktray.cluster.failures import answer_of, explain
-from ktray.cluster.placement import inside
+from ktray.cluster.member import Member, Watched
 from ktray.cluster.reporter import Reporter
 from ktray.kvcache.copier import Copier
 from ktray.kvcache.disk.cache import open_disk_cache
@@ -25,11 +23,14 @@ DISK = "the disk cache"
 DISK_OPTIONS = {"max_concurrency": 8, "max_restarts": 3}
 
 
-class KVCacheManager(PageManager):
+class KVCacheManager(PageManager, Watched):
     """Hands out page numbers and indexes the prefix cache. It holds no KV."""
 
     def __init__(self, plan: DeploymentPlan) -> None:
         super().__init__(plan.pages, TierPlan.of(plan))
+
+    def ping(self) -> None:
+        """Returning is the answer."""
 
 
 class DiskActor:
@@ -52,21 +53,10 @@ class DiskActor:
         self._cache.write(keys, positions, np.concatenate(parts, axis=1) if parts[1:] else parts[0], used_at)
 
 
-async def weight_files(plan: DeploymentPlan, group: PlacementGroup) -> WeightFiles:
-    """As they are before the stages load them. A disk actor that restarts must not take newer ones for those."""
-
-    def look(model: Path) -> WeightFiles:
-        return WeightFiles(model)
-
-    return await answer_of(DISK, ray.remote(look).options(**inside(group)).remote(plan.model_path))
-
-
-def copier_for(plan: DeploymentPlan, stages: Mapping[str, Any], disk: Any, report: Reporter) -> Copier:
-    """`stages` are by the names that errors use."""
-
-    def call_stage(name: str, method: str, *arguments: Any) -> Any:
-        result = getattr(stages[name], f"{method}_pages").remote(*arguments)
-        return result if method == "fetch" else answer_of(name, result)
+def copier_for(plan: DeploymentPlan, stages: Sequence[Member], epoch: int, disk: Any, report: Reporter) -> Copier:
+    def call_stage(stage: Member, method: str, *arguments: Any) -> Any:
+        result = getattr(stage.actor, f"{method}_pages").remote(epoch, *arguments)
+        return result if method == "fetch" else answer_of(stage.name, result)
 
     def call_disk(method: str, *arguments: Any) -> Any:
         return getattr(disk, method).remote(*arguments)
@@ -74,4 +64,4 @@ def copier_for(plan: DeploymentPlan, stages: Mapping[str, Any], disk: Any, repor
     def warn(error: BaseException) -> None:
         report(Note(f"{explain(error, DISK)}; requests go on without it until it answers again"))
 
-    return Copier([partial(call_stage, name) for name in stages], call_disk, plan.pages_per_piece, warn)
+    return Copier([partial(call_stage, stage) for stage in stages], call_disk, plan.pages_per_piece, warn)

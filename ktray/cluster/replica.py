@@ -1,169 +1,151 @@
-"""One copy of a model on Ray: starts its actors, connects them, and runs the engine over them."""
+"""One copy of a model on Ray: runs the engine over its actors, and keeps it running when they fail."""
 
 import asyncio
-from collections.abc import Awaitable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+import contextlib
+import time
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
-import ray
-from ray.util.placement_group import remove_placement_group
-
-from ktray.cluster.actors import DEVICE_THREAD, GUIDE_THREADS, PAGE_THREAD, ShardActor, StageActor
-from ktray.cluster.failures import answer_of
-from ktray.cluster.placement import inside, plan_for, reserve
-from ktray.cluster.prefix_cache import DISK, DISK_OPTIONS, DiskActor, KVCacheManager, copier_for, weight_files
+from ktray.cluster.crew import Crew
+from ktray.cluster.member import TICK_SECONDS, all_of, finishes
+from ktray.cluster.placement import place
 from ktray.cluster.reporter import Reporter
-from ktray.cluster.stage_client import StageClient
-from ktray.errors import UnavailableError
-from ktray.exchange.steps import result_fits
-from ktray.messages.generation import EngineStats
-from ktray.messages.pages import PageGrant, PageOrder
-from ktray.messages.progress import Note, Progress
-from ktray.messages.rates import slowest, together
-from ktray.messages.step import StepCost, StepPlan, StepResult
+from ktray.errors import KtrayError, UnavailableError
+from ktray.messages.generation import EngineStats, Health
+from ktray.messages.pages import Held
+from ktray.messages.progress import Failure, Note, Waiting
 from ktray.scheduler.engine import Engine
-from ktray.scheduler.guide_keeper import GuideCalls
 from ktray.settings import Settings
-from ktray.weights.locate import is_hub_id
 
-_WATCH_SECONDS = 2
-_COMPILERS = 4  # so that small grammars can pass a large one
+T = TypeVar("T")
+
+_ENGINE_PATIENCE = 2  # times an actor's, since losing the engine costs a whole load
+
+
+class _NodeLost(UnavailableError):
+    """No actor can be replaced there, so the replica ends, and Serve plans another."""
 
 
 class Replica:
-    def __init__(self, settings: Settings, report: Reporter) -> None:
-        self._settings, self._report = settings, report
-        self._group = reserve(settings)
-        self.actors: dict[str, Any] = {}  # by the name that errors use
-        self._names: dict[Any, str] = {}
-        self._results: dict[int, ray.ObjectRef[StepResult]] = {}  # the last stage's, if it has no link
-        self._linked: list[bool] = []  # whether each stage has a link to the next
-        self._clients: list[StageClient] = []
-        self._watchers: list[asyncio.Task[None]] = []
+    def __init__(
+        self, settings: Settings, report: Reporter, replicas: int = 1, rank: int = 0, actor: Any = None
+    ) -> None:
+        """It shares the cluster with so many `replicas`, itself included. `actor` is the one that it runs in."""
+        self._settings, self._report, self._replicas, self._rank, self._actor = settings, report, replicas, rank, actor
+        self.health = Health("loading")
+        self.restarts = 0
+        self._interrupted = asyncio.Event()
+        self._held: list[Held] = []
+        self._step_seconds = 0.0  # that the oldest step has been the oldest
+        self._tries = self._finished = 0
+        self._guard: object = None
+        self._supervisor: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        self._placement = await place(self._settings, self._replicas, self._report)
+        self.plan = plan = self._placement.plan
+        self._report.clear()
+        for text in (plan.summary(), *plan.notes):
+            self._report(Note(text))
+        self.engine = Engine(plan, self._rank, self._interrupt)
+        self.crew = Crew(self._placement, self.engine.metrics, self._report, self._interrupt)
         try:
-            await self._start()
+            await self._while_nodes_live(self._resume())
         except BaseException:
             self.close()
             raise
+        self._supervisor = asyncio.create_task(self._supervise())
 
     def close(self) -> None:
-        """Removing the group ends every actor in it."""
-        for watcher in self._watchers:
-            watcher.cancel()
-        for client in self._clients:
-            client.close()
-        remove_placement_group(self._group)
+        if self._supervisor:
+            self._supervisor.cancel()
+        self.crew.close()
 
     async def stats(self) -> EngineStats:
         self.engine.check()
-        one_per_gpu = {plan.gpu: stage for plan, stage in zip(self.plan.stages, self._stages, strict=True) if plan.gpu}
-        return self.engine.stats(sum(await self._call_all([*one_per_gpu.values()], "gpu_bytes")))
+        gpu_bytes = 0
+        if self.health.status == "ok":
+            one_per_gpu = {plan.gpu: stage for plan, stage in zip(self.plan.stages, self.crew.stages, strict=True)}
+            with contextlib.suppress(UnavailableError):
+                gpu_bytes = sum(await all_of(*(stage.call("gpu_bytes") for gpu, stage in one_per_gpu.items() if gpu)))
+        return self.engine.stats(gpu_bytes)
 
-    async def _start(self) -> None:
-        if is_hub_id(self._settings.model):
-            self._report(Note(f"Downloading {self._settings.model}, unless the node has it"))
-        self.plan = plan = await plan_for(self._settings, self._group)
-        for text in (plan.summary(), *plan.notes):
-            self._report(Note(text))
-        self._manager = self._spawn("the KV-cache manager", KVCacheManager, plan)
-        disk = None
-        if plan.has_disk_tier:
-            weights = await weight_files(plan, self._group)
-            disk = self._spawn(DISK, DiskActor, plan, weights, self._report, **DISK_OPTIONS)
-        # A thread for each step that may come as a call, and one for other calls.
-        groups = {DEVICE_THREAD: 1, PAGE_THREAD: 1, GUIDE_THREADS: _COMPILERS}
-        threads = {"max_concurrency": plan.steps_in_flight + 1, "concurrency_groups": groups}
-        self._stages = [self._spawn(f"stage {i}", StageActor, plan, i, **threads) for i in range(len(plan.stages))]
-        self._shards = [
-            self._spawn(f"expert shard {i}", ShardActor, plan, i, max_concurrency=2) for i in range(len(plan.shards))
-        ]
-        await self._call_all(self._shards, "open")
-        await self._call_all(self._stages, "connect_shards", self._shards)
-        await asyncio.gather(self._call_all(self._stages, "load", self._report), self._load_experts())
-        measured = [together(await self._call_all(self._shards, "measure"))]
-        slices = await self._call_all(self._shards, "serve")
-        for stage in self._stages:  # one at a time, because each measures the shards
-            measured += await self._call_all([stage], "attach_experts", slices, self._report)
-        self.rates = slowest(measured)
-        # One pair at a time, because the sender calls the receiver. The last link leads back to the first stage.
-        for sender, receiver in zip(self._stages, self._stages[1:] + self._stages[:1], strict=True):
-            self._linked += await self._call_all([sender], "link_to", None if sender is receiver else receiver)
-        self._clients = [StageClient(self._names[stage], stage) for stage in self._stages]
-        await asyncio.gather(*(client.connect(plan) for client in self._clients))
-        await self._call_all([*self.actors.values()], "__ray_ready__")
-        copier = copier_for(plan, {self._names[stage]: stage for stage in self._stages}, disk, self._report)
-        guides = GuideCalls(partial(self._call_last_stage, "open_guide"), partial(self._call_last_stage, "close_guide"))
-        self.engine = Engine(plan, self._run_step, self._order_pages, copier, guides)
-        self._watchers = [
-            asyncio.create_task(self._watch(actor)) for actor in self.actors.values() if actor is not disk
-        ]
-        self._watchers += [asyncio.create_task(self._run_stage(stage)) for stage in self._stages]
+    def _interrupt(self, cause: str) -> None:
+        """While it is not running, the call that meets a failure reports it."""
+        if self.health.status == "ok":
+            self.health = Health("recovering", 1, cause)
+            self._held = self.engine.suspend()
+            self._interrupted.set()
 
-    def _spawn(self, name: str, kind: type, *arguments: Any, **options: Any) -> Any:
-        options = inside(self._group) | {"enable_task_events": False} | options
-        actor: Any = ray.remote(**options)(kind).remote(*arguments)
-        self.actors[name], self._names[actor] = actor, name
-        return actor
+    async def _resume(self) -> None:
+        workers = await self.crew.assemble(self._held)
+        agent = self.crew.agents[0]
+        if self._actor and self._guard is not agent:
+            agent.actor.guard.remote(self._actor, _ENGINE_PATIENCE * self._settings.hang_timeout)
+        self._guard, self._held, self.health = agent, [], Health("ok", 1)
+        self._interrupted.clear()
+        self._report.clear()
+        self.engine.start(workers)
 
-    async def _load_experts(self) -> None:
-        """In step, so that the shards share one read of each part of a layer."""
-        layers, step = self.plan.host_expert_layers, self.plan.experts_per_read
-        for done, layer in enumerate(layers, 1):
-            for first in range(0, self.plan.model.routing.experts, step):
-                await self._call_all(self._shards, "add_experts", layer, slice(first, first + step))
-                await self._call_all(self._shards, "drop_file_pages", layer, slice(first, first + step))
-            await self._call_all(self._shards, "finish_layer", layer)
-            self._report(Progress("Loading experts", done / len(layers)))
-
-    async def _call_all(self, actors: list[Any], method: str, *arguments: Any) -> list[Any]:
-        return await asyncio.gather(*(answer_of(self._names[a], getattr(a, method).remote(*arguments)) for a in actors))
-
-    async def _call_last_stage(self, method: str, *arguments: Any) -> Any:
-        return (await self._call_all(self._stages[-1:], method, *arguments))[0]
-
-    def _run_step(self, plan: StepPlan) -> Awaitable[StepResult]:
-        """Every stage gets the plan at once. One that needs the previous stage's object is held back by Ray."""
-        data, residual = plan.encode(), None
-        results: list[Awaitable[StepResult]] = []
-        sampled = [] if self._linked[-1] else [self._results[step] for step in plan.source_steps]
-        for client, stage, linked in zip(self._clients, self.plan.stages, self._linked, strict=True):
-            if client is self._clients[-1]:
-                gives_object = not (linked and result_fits(plan))
-            else:
-                gives_object = plan.hands_over_at(stage.layers.stop) and not (linked and plan.is_decode)
-            if residual or sampled or gives_object or not client.can_post(data):
-                result, output = client.call(data, residual, sampled)
-                results.append(answer_of(client.name, result))
-            else:
-                results.append(client.post(plan.step, data))
-            residual, sampled = output if gives_object else None, []
-        if not self._linked[-1]:
-            self._results[plan.step] = result
-            self._results.pop(plan.step - self.plan.steps_in_flight, None)
-        return results[0] if len(results) == 1 else _combine(results)
-
-    def _order_pages(self, order: PageOrder) -> Awaitable[PageGrant]:
-        return answer_of(self._names[self._manager], self._manager.fill.remote(order))
-
-    async def _run_stage(self, stage: Any) -> None:
-        try:
-            await self._call_all([stage], "run")
-        except UnavailableError as error:
-            self.engine.fail(str(error))
-
-    async def _watch(self, actor: Any) -> None:
-        """Finds a death even while no request is running."""
+    async def _supervise(self) -> None:
         try:
             while True:
-                await asyncio.sleep(_WATCH_SECONDS)
-                await self._call_all([actor], "__ray_ready__")
-        except UnavailableError as error:
-            self.engine.fail(str(error))
+                await self._time_steps()
+                await self._while_nodes_live(self._recover())
+        except _NodeLost as error:
+            self._end(Health("loading", 0, f"{error}, so the model is being loaded again"))
+        except Exception as error:
+            self._end(Health("failed", 0, str(error) if isinstance(error, KtrayError) else repr(error)))
 
+    async def _time_steps(self) -> None:
+        """Until something fails. An actor that answers may still have a thread or a GPU that hangs."""
+        interrupted, oldest = asyncio.ensure_future(self._interrupted.wait()), None
+        while not await finishes(interrupted, TICK_SECONDS):
+            is_same = oldest is not None and oldest is self.engine.oldest_step
+            oldest, self._step_seconds = self.engine.oldest_step, (self._step_seconds + TICK_SECONDS) * is_same
+            if self._step_seconds >= self._settings.step_timeout:
+                self._interrupt(f"a step has taken over {self._settings.step_timeout:g} s (--step-timeout)")
 
-async def _combine(calls: list[Awaitable[StepResult]]) -> StepResult:
-    results = await asyncio.gather(*calls)
-    return replace(results[-1], cost=sum((result.cost for result in results), StepCost()))
+    async def _recover(self) -> None:
+        settings, start, cause = self._settings, time.monotonic(), self.health.cause
+        if self.engine.finished != self._finished:
+            self._tries, self._finished = 0, self.engine.finished
+        while self._tries < settings.max_restarts:
+            self._tries += 1
+            self.restarts += 1
+            try:
+                faults = await self.crew.rest(settings.hang_timeout + settings.step_timeout - self._step_seconds)
+                self._report(Note(f"Recovering: {'; '.join(faults) or cause}"))
+                await self._resume()
+            except UnavailableError as error:
+                cause = str(error)
+                self.health = Health("recovering", 1, cause)
+                await asyncio.sleep(TICK_SECONDS)
+            else:
+                self.engine.metrics.recovery.observe(seconds := time.monotonic() - start)
+                self._report(Note(f"Recovered in {seconds:.1f} s"))
+                return
+        raise UnavailableError(f"{cause}; the replica has given up after {self._tries} restarts (--max-restarts)")
+
+    async def _while_nodes_live(self, work: Coroutine[Any, Any, T]) -> T:
+        """Ray would wait for ever to start an actor on a node that is gone."""
+        task = asyncio.create_task(work)
+        try:
+            while True:
+                is_done = await finishes(task, TICK_SECONDS)
+                if is_done and not task.exception():
+                    return task.result()
+                if (node := await asyncio.to_thread(self._placement.lost_node)) is not None:
+                    raise _NodeLost(f"the node {node} was lost")
+                if is_done:
+                    return task.result()
+        finally:
+            task.cancel()
+
+    def _end(self, health: Health) -> None:
+        """Its resources go back at once, for the replica that Serve starts when it finds this one unhealthy."""
+        assert health.cause
+        self.health = health
+        self._report((Failure if health.status == "failed" else Waiting)(health.cause))
+        self.engine.fail(health.cause)
+        self.crew.close()

@@ -1,16 +1,17 @@
-"""Carries events from the deployments to `ktray serve`, since a constructor that is still running cannot answer."""
+"""Carries events from the deployments to `ktray serve` and to the routers, since a constructor cannot answer."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 
+from ktray.cluster.board import Board
 from ktray.cluster.failures import explain
-from ktray.messages.progress import Event, Progress, StartFailure
+from ktray.messages.progress import Event, Failure, Note, Progress, Waiting
 
 logger = logging.getLogger("ray.serve")
 
@@ -32,17 +33,33 @@ class Reporter:
     """Without a queue, as under `serve deploy`, only Serve's log hears of events."""
 
     queue: Any = None
+    board: Board | None = None
+    label: str = ""  # which says whose an event is, among several models or replicas
 
     def __call__(self, event: Event) -> None:
-        if not isinstance(event, Progress):
-            logger.info("%r", event)
+        if self.board:
+            self.board.post(event)
+        match event:
+            case Progress(task):
+                event = replace(event, task=self.label + task)
+            case Note(text):
+                event = Note(self.label + text)
+                logger.info("%s", event.text)
+            case Waiting(cause) | Failure(cause):
+                event = type(event)(self.label + cause)
+                logger.warning("%s", event.cause)
         if self.queue:
             self.queue.put.remote(event)
+
+    def clear(self) -> None:
+        """What the routers were told is over."""
+        if self.board:
+            self.board.clear()
 
     @contextlib.contextmanager
     def starting(self, who: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self(StartFailure(explain(error, who)))
+            self(Failure(explain(error, who)))
             raise

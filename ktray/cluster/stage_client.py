@@ -9,6 +9,7 @@ import ray
 
 from ktray.cluster.failures import answer_of
 from ktray.cluster.mailboxes import MailboxHolder
+from ktray.cluster.member import Member
 from ktray.exchange.steps import MAX_PLAN_BYTES, StepChannel, channel_layouts
 from ktray.messages.step import StepResult
 from ktray.planner.plan import DeploymentPlan
@@ -17,16 +18,16 @@ from ktray.planner.plan import DeploymentPlan
 class StageClient(MailboxHolder):
     """A call costs each side CPU time that experts could use, and holds the stage's GIL between its steps."""
 
-    def __init__(self, name: str, actor: Any) -> None:
+    def __init__(self, stage: Member, epoch: int) -> None:
         super().__init__()
-        self.name, self._actor = name, actor
+        self.stage, self._epoch = stage, epoch
         self._channel: StepChannel | None = None
         self._waiter = ThreadPoolExecutor(1)
 
     async def connect(self, plan: DeploymentPlan) -> None:
         if plan.settings.shared_memory:
-            await answer_of(self.name, asyncio.to_thread(self._offer_channel, plan.steps_in_flight))
-        await answer_of(self.name, self._actor.accept_channel.remote(self._channel is not None))
+            await answer_of(self.stage.name, asyncio.to_thread(self._offer_channel, plan.steps_in_flight))
+        await self.stage.call("accept_channel", self._channel is not None, self._epoch)
 
     def can_post(self, data: bytes) -> bool:
         return self._channel is not None and len(data) <= MAX_PLAN_BYTES
@@ -39,7 +40,7 @@ class StageClient(MailboxHolder):
 
     def call(self, data: bytes, residual: Any, sampled: Sequence[Any]) -> tuple[ray.ObjectRef[StepResult], Any]:
         """Takes and returns references: to the result, and to the residual stream."""
-        return self._actor.step.remote(data, residual, *sampled)
+        return self.stage.actor.step.remote(self._epoch, data, residual, *sampled)
 
     def close(self) -> None:
         if self._channel:
@@ -49,7 +50,7 @@ class StageClient(MailboxHolder):
     def _offer_channel(self, steps_in_flight: int) -> None:
         mailboxes = []
         for index, layout in enumerate(channel_layouts(steps_in_flight)):
-            mailbox, shared = self.offer(self._actor, f"channel {index}", layout)
+            mailbox, shared = self.offer(self.stage.actor, f"channel {index}", layout)
             if not shared:
                 return
             mailboxes.append(mailbox)

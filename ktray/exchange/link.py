@@ -40,6 +40,11 @@ class Link:
         """Where that step's rows will be, without waiting for them."""
         return self._slot(step)[0].arrays["rows"]
 
+    def fail(self) -> None:
+        """Ends the receiver's waits with a `MailboxFailure`."""
+        for mailbox in self._mailboxes:
+            mailbox.header.fail("it was closed")
+
     def close(self) -> None:
         for heartbeat in self._heartbeats:
             heartbeat.stop()

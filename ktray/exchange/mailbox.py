@@ -75,6 +75,10 @@ class Mailbox:
         self._memory = memory
         self.header = _native.Mailbox(self.address, layout.server, layout.patience, layout.spin)
 
+    def reset(self) -> None:
+        """Makes it as new, at the same address. Nobody may be using it, and a process that died must be gone."""
+        ctypes.memset(self.address, 0, _native.MAILBOX_HEADER_BYTES)
+
     def is_shared(self, answer_handshake: Callable[[], tuple[int, int]]) -> bool:
         """`answer_handshake` must call that method on the other side, which has already attached.
 

@@ -38,7 +38,7 @@ def result_fits(plan: StepPlan) -> bool:
 class StepChannel:
     def __init__(self, mailboxes: Sequence[Mailbox]) -> None:
         """One mailbox for each of `channel_layouts`, in that order."""
-        self._mailboxes, ring = mailboxes, len(mailboxes) // 2
+        ring = len(mailboxes) // 2
         self._plans, self._results = Link(mailboxes[:ring]), Link(mailboxes[ring:])
 
     def send_plan(self, step: int, data: bytes) -> None:
@@ -58,8 +58,8 @@ class StepChannel:
 
     def close(self) -> None:
         """Ends the waits on both sides with a `MailboxFailure`."""
-        for mailbox in self._mailboxes:
-            mailbox.header.fail("it was closed")
+        self._plans.fail()
+        self._results.fail()
 
 
 def _send(link: Link, step: int, data: bytes) -> None:

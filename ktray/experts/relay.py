@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Callable
 
+from ktray.errors import UnavailableError
 from ktray.exchange.mailbox import Mailbox
 from ktray.experts.calls import ExpertAnswer, ExpertCall
 
-# Makes the call. While that lasts, it calls its second argument whenever it has seen the shard alive.
+# Makes the call. While that lasts, it calls its second argument whenever it has seen the shard alive, which may raise.
 RemoteShard = Callable[[ExpertCall, Callable[[], None]], ExpertAnswer]
 
 
@@ -21,6 +22,11 @@ class Relay:
         self._closed.set()
         self._thread.join()
 
+    def _seen_alive(self) -> None:
+        if self._closed.is_set():
+            raise UnavailableError("its relay was closed")
+        self._mailbox.header.beat()
+
     def _run(self) -> None:
         header, arrays = self._mailbox.header, self._mailbox.arrays
         while not self._closed.is_set():
@@ -29,7 +35,7 @@ class Relay:
             tokens = header.tokens
             call = ExpertCall(header.layer, *(arrays[name][:tokens] for name in ("x", "ids", "weights")))
             try:
-                answer = self._shard(call, header.beat)
+                answer = self._shard(call, self._seen_alive)
             except Exception as error:  # whatever it is, the stage must hear of it instead of waiting
                 header.fail(str(error) or type(error).__name__)
                 return

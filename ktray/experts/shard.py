@@ -16,7 +16,7 @@ from ktray.errors import PlanError
 from ktray.exchange.mailbox import Layout, Mailbox
 from ktray.experts.calls import ExpertAnswer, ExpertCall, native_slots
 from ktray.experts.kernel import ExpertKernel
-from ktray.experts.slices import Expert, SliceFile, SliceMemory, slice_expert
+from ktray.experts.slices import Expert, InheritedSlices, SliceFile, SliceMemory, slice_expert
 from ktray.messages.rates import Rates
 from ktray.weights.pages import drop_pages, read_in
 
@@ -39,13 +39,14 @@ class ShardPlan:
 
 
 class ExpertShard:
-    """Add the layers, then `serve`."""
+    """Add the layers, then `serve`. After `close` it may serve again."""
 
     _server: _native.ExpertServer | None = None
     _memory: SliceMemory | None = None
 
-    def __init__(self, plan: ShardPlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: ShardPlan, inherited: SliceFile | None = None) -> None:
+        self._plan, self._inherited = plan, inherited and InheritedSlices(inherited)
+        self._mailboxes: list[Mailbox] = []
         self._unfinished: list[Expert] = []
         # Calls from other nodes go through a mailbox as well, so that only the pinned threads compute.
         self._remote = Mailbox(plan.layout)
@@ -56,7 +57,7 @@ class ExpertShard:
         if plan.idlers:
             self._kernel.native.pool.start_idlers()
 
-    def add_experts(self, experts: Sequence[Expert]) -> None:
+    def add_experts(self, layer: int, experts: Sequence[Expert]) -> None:
         """The next of a layer's experts, until `finish_layer`.
 
         A lone shard reads the mapped file in place; one of several copies its slices to its own node.
@@ -65,6 +66,9 @@ class ExpertShard:
         if plan.from_disk:
             check_from_disk(experts)
         held = [slice_expert(expert, i, plan.index, plan.count) for i, expert in enumerate(experts, first)]
+        if self._inherited and layer in self._inherited.file.offsets:
+            self._unfinished += self._inherited.find(layer, first, held)
+            return
         with _running_on(plan.cpus):
             if not plan.from_disk:
                 read_in(chain(*experts))  # whole, since a slice is thousands of short pieces of the file
@@ -106,9 +110,18 @@ class ExpertShard:
 
     def slice_file(self) -> SliceFile | None:
         """None if the experts are read from the model's file."""
+        if self._inherited:
+            return self._inherited.file
         return self._memory.file() if self._memory else None
 
+    def work(self) -> tuple[float, int]:
+        """Since `serve`: seconds of computing, and experts read."""
+        headers = [mailbox.header for mailbox in self._mailboxes]
+        return sum(each.busy_nanoseconds for each in headers) / 1e9, sum(each.experts_read for each in headers)
+
     def serve(self, mailboxes: Sequence[Mailbox]) -> None:
+        with self._remote_lock:
+            self._remote.reset()
         self._mailboxes = [*mailboxes, self._remote]
         slots = [*map(native_slots, self._mailboxes)]
         self._server = _native.ExpertServer(self._kernel.native, slots, self._plan.shares_cores)
@@ -116,6 +129,7 @@ class ExpertShard:
     def call(self, call: ExpertCall) -> ExpertAnswer:
         header, arrays, tokens = self._remote.header, self._remote.arrays, len(call.x)
         with self._remote_lock:
+            header.check()
             busy, read = header.busy_nanoseconds, header.experts_read
             arrays["x"][:tokens], arrays["ids"][:tokens], arrays["weights"][:tokens] = (
                 call.x,
@@ -130,6 +144,8 @@ class ExpertShard:
     def close(self) -> None:
         if self._server:
             self._server.stop()
+            self._remote.header.fail("it was closed")
+            self._server, self._mailboxes = None, []
 
     def __del__(self) -> None:
         """The threads must end before the mailboxes and weights that they read are released."""

@@ -49,12 +49,20 @@ class SliceFile(NamedTuple):
     name: str  # unique, since the path may mean something else to that process
     offsets: dict[int, np.ndarray]  # for each layer, [experts, 3]: where the slices of gate, up and down begin
 
-    def map(self) -> np.ndarray:
-        """Read-only bytes. Raises `OSError` if this process cannot reach them."""
+    def open(self) -> int:
+        """A descriptor. Raises `OSError` if this process cannot reach the file."""
         if self.name not in os.readlink(self.path):
             raise OSError(f"{self.path} is not the shard's memory")
-        with open(self.path, "rb") as file:
+        return os.open(self.path, os.O_RDONLY)
+
+    def map(self) -> np.ndarray:
+        """Read-only bytes."""
+        with open(self.open(), "rb") as file:
             return np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+
+    def through(self, descriptor: int) -> "SliceFile":
+        """The same, by way of this process."""
+        return self._replace(path=f"/proc/{os.getpid()}/fd/{descriptor}")
 
 
 class SliceMemory:
@@ -85,9 +93,29 @@ class SliceMemory:
             self._offsets[layer], self._unfinished = np.reshape(self._unfinished, (-1, 3)), []
 
     def file(self) -> SliceFile:
-        return SliceFile(f"/proc/{os.getpid()}/fd/{self._descriptor}", self._name, self._offsets)
+        return SliceFile("", self._name, self._offsets).through(self._descriptor)
 
     def _copy(self, weight: Weight) -> Weight:
         start, self._used = self._used, self._used + weight.nbytes
         self._unfinished.append(start)
         return weight.copy_to(self._bytes[start : self._used])
+
+
+class InheritedSlices:
+    """The copies of a shard that died. Its successor reads no weight, and a GPU streams on from the same pages."""
+
+    def __init__(self, file: SliceFile) -> None:
+        descriptor = file.open()
+        weakref.finalize(self, os.close, descriptor)
+        self.file = file.through(descriptor)
+        self._bytes = self.file.map()
+
+    def find(self, layer: int, first: int, slices: Sequence[Expert]) -> list[Expert]:
+        """The copies of a layer's `slices`, which begin with expert number `first`."""
+        starts = self.file.offsets[layer][first : first + len(slices)].tolist()
+        return [Expert(*map(self._view, expert, own)) for expert, own in zip(slices, starts, strict=True)]
+
+    def _view(self, weight: Weight, start: int) -> Weight:
+        memory, (rows, columns) = self._bytes[start : start + weight.nbytes], weight.shape
+        memory[:: mmap.PAGESIZE].sum()  # maps its pages now, instead of while a token waits
+        return Weight(weight.type, memory.reshape(rows, weight.type.row_bytes(columns)))

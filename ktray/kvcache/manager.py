@@ -6,18 +6,37 @@ run of them, to restore from a lower tier or else to compute. An owner with a cl
 """
 
 import bisect
+from collections.abc import Sequence
 from typing import Literal
 
+from ktray.kvcache.keys import KeyChain
 from ktray.kvcache.owner import Owner
 from ktray.kvcache.pool import Pool
 from ktray.kvcache.tiers import LowerTiers, TierPlan
-from ktray.messages.pages import CacheStats, Commit, PageGrant, PageOrder, Span
+from ktray.messages.pages import CacheStats, Commit, Held, PageGrant, PageOrder, Span
 
 
 class PageManager:
     def __init__(self, pages: int, tiers: TierPlan) -> None:
+        self._begin(Pool(pages), tiers, Pool(tiers.slots))
+
+    def restart(self, held: Sequence[Held] | None) -> None:
+        """After a failure: forgets all owners and copies, and caches what was `held`. None means that KV was lost."""
+        tiers = self._tiers.plan
+        if held is None:
+            self._begin(Pool(len(self._pool.holders)), tiers, Pool(tiers.slots))
+            return
+        self._begin(self._pool.settled(), tiers, self._tiers.host.settled())
+        contents: list[tuple[bytes, int]] = []
+        for each in held:
+            chain = KeyChain(each.salt)
+            chain.extend(each.tokens)
+            contents += zip(chain.keys, each.pages, strict=True)
+        self._pool.adopt(reversed(contents))
+
+    def _begin(self, pool: Pool, tiers: TierPlan, host: Pool) -> None:
         self._owners: dict[int, Owner] = {}
-        self._pool, self._tiers = Pool(pages), LowerTiers(tiers, self._owners.values())
+        self._pool, self._tiers = pool, LowerTiers(tiers, host, self._owners.values())
         self._released: list[Owner] = []  # who keep their pages until these are saved
         self._claimed: set[int] = set()  # pages
 

@@ -1,10 +1,14 @@
-"""The places of one tier, pages or slots: who holds them, what they hold, and which goes next. All in constant time."""
+"""The places of one tier, pages or slots: who holds them, what they hold, and which goes next."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 
 class Pool:
-    """A place that is named and filled stays cached after its last holder, until it is the least recently used."""
+    """A place that is named and filled stays cached after its last holder, until it is the least recently used.
+
+    All but `settled` and `adopt` take constant time.
+    """
 
     def __init__(self, size: int) -> None:
         self.index: dict[bytes, int] = {}  # a place is named before it is filled, so that it is filled only once
@@ -53,6 +57,21 @@ class Pool:
     def touch(self, key: bytes) -> None:
         if (place := self.index.get(key, -1)) in self._idle:
             self._idle.move_to_end(place)
+
+    def settled(self) -> "Pool":
+        """With all that is cached in this one, and no holders. What was held is the most recently used."""
+        pool, held = Pool(len(self.holders)), [place for place, holders in enumerate(self.holders) if holders]
+        pool.adopt((key, place) for place in (*self._idle, *held) if (key := self._keys[place]) and self.filled[place])
+        return pool
+
+    def adopt(self, contents: Iterable[tuple[bytes, int]]) -> None:
+        """Caches places that are filled already, the least recently used first. Nothing may be held."""
+        for key, place in contents:
+            if key not in self.index:
+                self.name(place, key)
+                self.filled[place], self._idle[place] = True, None
+            self.touch(key)
+        self._empty = [place for place in self._empty if not self.filled[place]]
 
     def _clear(self, place: int) -> None:
         if key := self._keys[place]:

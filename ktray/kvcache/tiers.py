@@ -31,9 +31,9 @@ class TierPlan:
 
 
 class LowerTiers:
-    def __init__(self, plan: TierPlan, owners: Collection[Owner]) -> None:
+    def __init__(self, plan: TierPlan, host: Pool, owners: Collection[Owner]) -> None:
         """`owners` is a live view of those that may want pages from the disk."""
-        self.plan, self.host, self._owners = plan, Pool(plan.slots), owners
+        self.plan, self.host, self._owners = plan, host, owners
         self.loaded = self.read = 0
         self._unwritten = 0  # slots that are held for the disk
         self._numbers = itertools.count()

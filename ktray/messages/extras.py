@@ -12,12 +12,13 @@ MAX_ERROR_BYTES = 256
 
 @dataclass(frozen=True)
 class Guidance:
-    """Reaches the last stage once, before any step names the request. The rest follows from the sampled tokens."""
+    """Reaches the last stage before any step names the request. The rest follows from the sampled tokens."""
 
     guide: int  # the request's number
     steering: Steering
     stop_tokens: frozenset[int]
     prompt: bytes  # int32; empty unless repetition is penalised
+    answer: bytes = b""  # int32; what was sampled before a failure
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,15 @@ class Commit:
 
 
 @dataclass(frozen=True)
+class Held:
+    """A request's full pages at the time of a failure."""
+
+    salt: str
+    tokens: bytes
+    pages: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class PageOrder:
     """Its parts take effect in this order."""
 

@@ -1,4 +1,4 @@
-"""What a starting or failing deployment tells `ktray serve`."""
+"""What a starting or failing deployment tells `ktray serve` and the routers."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,16 @@ class Note:
 
 
 @dataclass(frozen=True)
-class StartFailure:
+class Waiting:
+    """For hardware, or for a replica to be replaced."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A deployment did not start, or a replica has given up."""
+
     cause: str
 
 
@@ -24,4 +33,4 @@ class Ready:
     url: str
 
 
-Event = Progress | Note | StartFailure | Ready
+Event = Progress | Note | Waiting | Failure | Ready

@@ -97,6 +97,7 @@ class StepResult:
     tokens: tuple[int, ...]  # one for each chunk that asked
     cost: StepCost
     reports: tuple[Report, ...] = ()  # one for each of the plan's extras
+    stage_seconds: tuple[float, ...] = ()  # if it sums up several stages
 
 
 @dataclass(frozen=True)

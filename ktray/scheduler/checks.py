@@ -12,7 +12,9 @@ def check_request(request: Request, context_length: int, vocab_size: int) -> Non
     prompt = request.prompt
     if not prompt or not 1 <= request.max_tokens <= context_length - len(prompt):
         raise ValueError(f"a prompt of {len(prompt)} tokens and {request.max_tokens} more do not fit the context")
-    _check_tokens(prompt, vocab_size)
+    if len(request.answered) >= request.max_tokens:
+        raise ValueError(f"all {request.max_tokens} tokens have been answered already")
+    _check_tokens(prompt + request.answered, vocab_size)
     _check_sampling(request.sampling)
     _check_steering(request.steering, vocab_size)
     if any(count not in (None, *range(MOST_LOGPROBS + 1)) for count in (request.logprobs, request.prompt_logprobs)):

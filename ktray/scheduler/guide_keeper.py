@@ -1,7 +1,7 @@
 """Opens a guide on the last stage for each steered request, and closes it afterwards.
 
 These are calls beside the steps, so no step carries a grammar or waits for one to compile. A guide lasts through
-preemptions, since no position is sampled twice.
+preemptions, since no position is sampled twice. After a failure it is opened again, with the answer so far.
 """
 
 import asyncio
@@ -39,9 +39,11 @@ class GuideKeeper:
         elif sequence in self._tasks:
             self._tasks[sequence].cancel()
 
-    def abandon(self) -> None:
+    def abandon(self) -> list[Sequence]:
+        """Returns those whose guides were being opened."""
         for task in self._tasks.values():
             task.cancel()
+        return [sequence for sequence in self._endings if not sequence.is_ready]
 
     async def _keep(self, sequence: Sequence) -> None:
         async with self._places:

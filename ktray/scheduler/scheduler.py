@@ -5,13 +5,11 @@ That covers chunked prefill, decode, cached prefixes and recomputation alike. Wh
 chunks go through the model a run of layers at a time, as the pacer says.
 """
 
-import itertools
 import math
 from collections import deque
 from dataclasses import dataclass, replace
 
 from ktray.messages.extras import Extra
-from ktray.messages.generation import Request
 from ktray.messages.pages import PageOrder
 from ktray.messages.step import Chunk, StepPlan, StepResult, TokenSource
 from ktray.scheduler.pacer import Pacer
@@ -36,13 +34,12 @@ class Scheduler:
         self._paused: _Chunks = {}
         self._next_layer = 0
         self._owes_oldest = False
-        self._numbers = itertools.count()
         self._next_step = 0
 
-    def add(self, request: Request) -> Sequence:
-        sequence = Sequence(next(self._numbers), request)
-        self._roster.add(sequence)
-        return sequence
+    def in_flight(self) -> dict[Sequence, int]:
+        """With the token up to which the steps take each."""
+        pairs = (pair for step in self._in_flight for pair in zip(step.sequences, step.plan.chunks, strict=True))
+        return {sequence: chunk.end for sequence, chunk in pairs}
 
     def order_pages(self) -> PageOrder | None:
         return self._roster.order_pages(self._paused)
@@ -78,7 +75,7 @@ class Scheduler:
         return self._start(chunks, self._pacer.layers, has_prompt=False)
 
     def finish_step(self, result: StepResult) -> list[Sequence]:
-        """Takes the result of the oldest step in flight, and returns the sequences that it sampled for."""
+        """Takes the result of the oldest step in flight, and returns the sequences that took a token or an error."""
         step = self._in_flight.popleft()
         self._pacer.observe(step.plan, result.cost.seconds, step.has_prompt)
         for sequence in step.sequences:
@@ -86,14 +83,15 @@ class Scheduler:
         ends = {sequence: chunk.end for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True)}
         is_whole = (step.plan.layers or self._pacer.layers).stop == self._pacer.layers.stop
         self._roster.finish_step(ends if is_whole else {}, result.cost.seconds)
+        sampled = [sequence for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True) if chunk.sampling]
+        unended = [sequence for sequence in sampled if not sequence.has_ended]
         for extra, report in zip(step.plan.extras, result.reports, strict=True):
             step.sequences[extra.chunk].take_report(report)
-        sampled = [sequence for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True) if chunk.sampling]
         for sequence, token in zip(sampled, result.tokens, strict=True):
             sequence.accept(token)
             if sequence.has_ended:
                 self._roster.remove(sequence)
-        return sampled
+        return unended
 
     def _prompts(self) -> list[Sequence]:
         return [sequence for sequence in self._roster.running if sequence.uncomputed > 1 and sequence.runnable]

@@ -1,12 +1,13 @@
 """A request inside the engine. Its tokens are the only state that matters; the rest can be computed again."""
 
 import math
+import time
 from array import array
 
 from ktray.attention.spec import PAGE_SIZE, pages_for
 from ktray.messages.extras import Extra, Guidance, Report, read_logprobs
 from ktray.messages.generation import FinishReason, Logprobs, Request, Steering
-from ktray.messages.pages import Commit, Opening, Span
+from ktray.messages.pages import Commit, Held, Opening, Span
 from ktray.messages.step import Chunk, TokenSource
 
 # Pages are asked for this many tokens early, so that no step waits for the KV-cache manager.
@@ -14,29 +15,26 @@ _LOOKAHEAD = PAGE_SIZE // 2
 
 
 class Sequence:
+    _unscored: range  # the positions of `_unreported` that no step in flight scores
+
     def __init__(self, number: int, request: Request) -> None:
         self.number = number
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens = [*request.prompt, *request.answered]
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None  # which ends it too
         self.is_steered = request.steering != Steering()
-        self.is_ready = not self.is_steered  # or else its guide is not open yet
         self.has_extras = self.is_steered or (request.logprobs, request.prompt_logprobs) != (None, None)
         # Those that have not been passed on.
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] = []
-        self._unscored = range(0 if request.prompt_logprobs is None else len(request.prompt) - 1)  # positions
+        self._unreported = range(0 if request.prompt_logprobs is None else len(request.prompt) - 1)  # positions
         self.cached_tokens = 0  # of the prompt, which it never had to compute
         self.furthest = 0  # the most tokens that have had their KV
         self.since = 0.0  # when it began to wait, or to run
-        self.turn_ends = math.inf
-        self.forget_pages()
-        self.steps_in_flight = 0
-        self.last_step = -1
-        self.stalled = 0.0  # estimated seconds of others' prompts that were scheduled after its last step
-        self._unseen: list[TokenSource] = []  # tokens being sampled, which follow `tokens`
+        self.arrived_at = self.last_token_at = time.monotonic()
         self._final_length = len(request.prompt) + request.max_tokens
+        self._forget_workers()
 
     @property
     def length(self) -> int:
@@ -78,6 +76,10 @@ class Sequence:
         """Whether it has pages to commit that the manager may have promised to others, or must walk on from."""
         return self._committed < min(self._stored // PAGE_SIZE, self._promised)
 
+    @property
+    def _full_pages(self) -> int:
+        return min(self._stored, len(self.tokens)) // PAGE_SIZE
+
     def next_chunk(self, size: int) -> Chunk:
         start, end = self.computed, self.computed + size
         tokens = self._unseen[-1] if self._unseen else tuple(self.tokens[start:end])
@@ -93,7 +95,8 @@ class Sequence:
     def guidance(self) -> Guidance:
         request = self.request
         prompt = array("i", request.prompt if request.steering.repetition_penalty != 1 else ())
-        return Guidance(self.number, request.steering, request.stop_tokens, prompt.tobytes())
+        answer = array("i", self.tokens[len(request.prompt) :])
+        return Guidance(self.number, request.steering, request.stop_tokens, prompt.tobytes(), answer.tobytes())
 
     def next_extra(self, index: int, chunk: Chunk) -> Extra | None:
         """Goes with `advance`. A position that is computed again after a preemption is not scored again."""
@@ -112,7 +115,8 @@ class Sequence:
         if not self.has_ended:
             self.error = report.error
             self.logprobs += read_logprobs(report.logprobs)
-            self.prompt_logprobs += read_logprobs(report.prompt_logprobs)
+            self.prompt_logprobs += (scored := read_logprobs(report.prompt_logprobs))
+            self._unreported = self._unreported[len(scored) :]
 
     def accept(self, token: int) -> None:
         """Steps that were already in flight overshoot a stop; their tokens are dropped."""
@@ -146,12 +150,29 @@ class Sequence:
 
     def commit(self) -> Commit | None:
         """What is new. Tokens that overshot a stop are left out."""
-        pages = min(self._stored, len(self.tokens)) // PAGE_SIZE
+        pages = self._full_pages
         if pages <= self._committed:
             return None
         tokens = self.tokens[self._told : pages * PAGE_SIZE]
         self._committed, self._told = pages, self._told + len(tokens)
         return Commit(self.number, pages, array("i", tokens).tobytes())
+
+    def rewind(self) -> Held:
+        """Goes back to its tokens, as the steps in flight will never return. Its full pages are still right."""
+        tokens = array("i", self.tokens[: self._full_pages * PAGE_SIZE])
+        held = Held(self.request.cache_salt, tokens.tobytes(), tuple(self.pages[: self._full_pages]))
+        self._forget_workers()
+        return held
+
+    def _forget_workers(self) -> None:
+        self.forget_pages()
+        self.is_ready = not self.is_steered  # or else its guide is not open yet
+        self.turn_ends = math.inf
+        self.steps_in_flight = 0
+        self.last_step = -1
+        self.stalled = 0.0  # estimated seconds of others' prompts that were scheduled after its last step
+        self._unseen: list[TokenSource] = []  # tokens being sampled, which follow `tokens`
+        self._unscored = self._unreported
 
     def forget_pages(self) -> None:
         self.pages = array("i")

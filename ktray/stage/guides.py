@@ -71,11 +71,20 @@ class Guides:
 
     def open(self, guidance: Guidance) -> str | None:
         """Returns why the request cannot be served, if so."""
+        table = self.by_number  # which `forget` may replace while a grammar compiles
         try:
-            self.by_number[guidance.guide] = Guide(guidance, self._constraint(guidance))
+            guide = Guide(guidance, self._constraint(guidance))
         except RequestError as error:
             return _shortened(error)
-        return None
+        for token in np.frombuffer(guidance.answer, np.int32).tolist():
+            guide.accept(token)
+        if not guide.error:
+            table[guidance.guide] = guide
+        return guide.error
+
+    def forget(self) -> None:
+        """After a failure, since they may have taken tokens that the engine never got."""
+        self.by_number = {}
 
     def close(self, guide: int) -> None:
         """Steps that still name it sample without it."""

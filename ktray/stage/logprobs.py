@@ -29,5 +29,8 @@ class LogprobQueue:
         table = self._table.numpy()[self._taken : self._taken + rows, : 1 + 2 * likeliest]
         self._taken += rows
         if self._taken == self._put:
-            self._put = self._taken = 0
+            self.clear()
         return np.fmax(table, np.float32(_LOWEST))  # also in place of NaN
+
+    def clear(self) -> None:
+        self._put = self._taken = 0

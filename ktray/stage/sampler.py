@@ -77,6 +77,12 @@ class Sampler:
             for extra, prompt in zip(plan.extras, prompts, strict=True)
         )
 
+    def forget(self) -> None:
+        """All requests, and what a step that failed has left."""
+        self.guides.forget()
+        self._logprobs.clear()
+        self._steered = {}
+
     def _sample_block(
         self,
         logits: Tensor,

@@ -41,8 +41,8 @@ class Stage:
             self.sampler.warm_up()
         self.pages = PageStore(self.device.attention, layers, plan.host_slots, plan.page_bytes)
         shape, dtype = ((), torch.int32) if self._decoder.is_last else ((plan.model.hidden,), torch.float32)
-        on_gpu = plan.stages[index].gpu is not None
-        self._fetched = torch.zeros((plan.max_sequences, *shape), dtype=dtype, pin_memory=on_gpu)
+        self._on_gpu = plan.stages[index].gpu is not None
+        self._fetched = torch.zeros((plan.max_sequences, *shape), dtype=dtype, pin_memory=self._on_gpu)
         self.link_in: Link | None = None
         self.link_out: Link | None = None
 
@@ -86,6 +86,13 @@ class Stage:
             return StepResult(tokens, cost, self.sampler.report(plan, tokens) if plan.extras else ()), None
         passes_on = plan.hands_over_at(self._decoder.layers.stop) and not (self.link_out and plan.is_decode)
         return StepResult((), cost), output.to("cpu", copy=True).numpy() if passes_on else None
+
+    def settle(self) -> None:
+        """After a step was cut short. Keeps weights and KV, and raises if the device is of no more use."""
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        if self._decoder.is_last:
+            self.sampler.forget()
 
     def close(self) -> None:
         self.device.exchange.close()

@@ -16,7 +16,7 @@ from ktray.cli.spawn import free_port
 from ktray.cluster.environment import embedded_environment
 from tests.support.granite import GRANITE, granite_folder
 from tests.support.oracle import assert_greedy, greedy_requests, tolerance
-from tests.support.server import Server, client_for, complete, get_json, wait_until
+from tests.support.server import Server, client_for, complete, is_healthy, wait_until
 from tests.support.tiny import tiny_model
 
 pytestmark = pytest.mark.slow
@@ -63,11 +63,6 @@ def head():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.kill()
             psutil.wait_procs(started, 5)
-
-
-def is_healthy(url):
-    with contextlib.suppress(OSError, ValueError):  # nothing listens yet, or Serve has no such route yet
-        return get_json(f"{url}/health")[0] == 200
 
 
 def test_the_example_config_serves_granite(head, tmp_path):

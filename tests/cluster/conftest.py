@@ -13,7 +13,7 @@ STORE_BYTES = 150 << 20
 
 @pytest.fixture(scope="package")
 def cluster():
-    """Two nodes on this machine, each with its own object store. Replicas land on the head, which has CPUs."""
+    """Two nodes on this machine, each with its own object store. A replica takes the head, unless it needs both."""
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         environment = embedded_environment(Path(home)) | {"PYTHONPATH": os.pathsep.join(import_paths())}
         with mock.patch.dict(os.environ, environment):
@@ -23,7 +23,7 @@ def cluster():
             common = {"node_ip_address": "127.0.0.1", "object_store_memory": STORE_BYTES}
             cluster = Cluster()
             cluster.add_node(num_cpus=64, num_gpus=torch.cuda.device_count(), include_dashboard=False, **common)
-            cluster.add_node(num_cpus=0, num_gpus=0, resources={"elsewhere": 8}, **common)
+            cluster.add_node(num_cpus=2, num_gpus=0, resources={"elsewhere": 8}, **common)
             ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
             yield cluster
             ray.shutdown()

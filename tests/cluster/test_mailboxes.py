@@ -11,7 +11,7 @@ from tests.cluster.conftest import STORE_BYTES
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-@ray.remote(num_cpus=0.01)
+@ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.01})
 class Peer(MailboxHolder):
     def swap(self, value):
         rows = self.accepted["box"].arrays["rows"]

@@ -11,11 +11,10 @@ import pytest
 import ray
 from ray.exceptions import RayActorError
 
-from ktray.cluster.prefix_cache import DISK
-from ktray.cluster.replica import Replica
+from ktray.cluster.crew import MANAGER
 from ktray.kvcache import copier
 from ktray.kvcache.keys import KeyChain
-from tests.cluster.test_replica import SpreadReplica, started
+from tests.cluster.test_replica import started
 from tests.support.devices import CPU_AND_GPU
 from tests.support.oracle import assert_greedy, greedy_requests, tolerance
 from tests.support.pipeline import answer_alone
@@ -37,9 +36,9 @@ async def answer_and_pages(replica, request):
     tokens, cached = await answer_alone(replica.engine, request)
     chain = KeyChain("")
     chain.extend(np.array(request.prompt, np.int32).tobytes())
-    index = await replica._manager.__ray_call__.remote(lambda manager: manager._pool.index)
+    index = await replica.crew.members[MANAGER].actor.__ray_call__.remote(lambda manager: manager._pool.index)
     pages = [index[key] for key in chain.keys]
-    parts = [await stage.__ray_call__.remote(pages_of_stage, pages) for stage in replica._stages]
+    parts = [await stage.actor.__ray_call__.remote(pages_of_stage, pages) for stage in replica.crew.stages]
     return tokens, cached, np.concatenate(parts, axis=1)
 
 
@@ -53,12 +52,12 @@ def test_every_tier_restores_the_same_bytes_even_with_other_stages(family, kv_dt
     options = {"device": device, "kv_dtype": kv_dtype, "cache_dir": str(tmp_path)}
 
     async def scenario():
-        async with started(SpreadReplica, model, **options) as replica:
+        async with started(model, nodes=2, **options) as replica:
             runs = [await answer_and_pages(replica, request) for _ in range(2)]
             await answer_alone(replica.engine, filler)
             runs.append(await answer_and_pages(replica, request))
             counts = [(await replica.stats()).cache]
-        async with started(Replica, model, stages=3, cache_ram="0", **options) as replica:
+        async with started(model, stages=3, cache_ram="0", **options) as replica:
             runs.append(await answer_and_pages(replica, request))
             return runs, [*counts, (await replica.stats()).cache]
 
@@ -82,8 +81,8 @@ def test_a_disk_that_hangs_or_dies_is_a_miss_and_one_warning(tmp_path, monkeypat
         return await answer_alone(replica.engine, request)
 
     async def scenario():
-        async with started(Replica, model, device="cpu", stages=1, cache_ram="0", cache_dir=str(tmp_path)) as replica:
-            disk, answers = replica.actors[DISK], [await answer_alone(replica.engine, request)]
+        async with started(model, device="cpu", stages=1, cache_ram="0", cache_dir=str(tmp_path)) as replica:
+            disk, answers = replica.crew.disk.actor, [await answer_alone(replica.engine, request)]
             pid = await disk.__ray_call__.remote(lambda _: os.getpid())
             with monkeypatch.context() as patch:
                 patch.setattr(copier, "_PATIENCE", 0.1)

@@ -58,7 +58,7 @@ def exchanging(ops, layers, shards=1, *, register=True, files=None, patience=10,
     mailboxes = [Mailbox(layout) for _ in running]
     for shard, mailbox in zip(running, mailboxes, strict=True):
         for layer, experts in layers.items():
-            shard.add_experts(experts)
+            shard.add_experts(layer, experts)
             shard.finish_layer(layer)
         shard.serve([mailbox] * served)
     ring = STREAM_BUFFERS * 2 * layers[2][0].size  # less than a layer, so that buffers are used again

@@ -1,7 +1,9 @@
 """The scheduler and the KV-cache manager, with stand-ins for the stages, the disk and the clock."""
 
+import itertools
 from collections import defaultdict, deque
 
+import numpy as np
 import pytest
 
 from ktray.attention.spec import PAGE_SIZE, pages_for
@@ -13,6 +15,7 @@ from ktray.messages.step import StepCost, StepResult, TokenSource
 from ktray.scheduler.pacer import Pacer
 from ktray.scheduler.roster import Roster
 from ktray.scheduler.scheduler import Scheduler
+from ktray.scheduler.sequence import Sequence
 from tests.scheduler.storage import Storage, first_cell, kv_of, next_cell
 
 LAYERS = range(20)
@@ -39,8 +42,9 @@ class Machine:
     """Steps and copies run late, and a step checks all of its history as it reads it back from the pages."""
 
     def __init__(self, pages, max_tokens=32, max_sequences=4, depth=2, host_expert_layers=LAYERS, tiers=NO_TIERS):
+        self.pages, self.tiers, self.pacer = pages, tiers, Pacer(len(LAYERS), host_expert_layers, MAX_STALL)
         self.roster, self.manager = Roster(pages, max_sequences, TURN), PageManager(pages, tiers)
-        self.scheduler = Scheduler(self.roster, max_tokens, Pacer(len(LAYERS), host_expert_layers, MAX_STALL))
+        self.scheduler = Scheduler(self.roster, max_tokens, self.pacer)
         self.max_tokens, self.max_sequences, self.depth = max_tokens, max_sequences, depth
         self.steps, self.orders, self.sampled, self.plans = deque(), deque(), {}, []
         self.storage, self.audits = Storage(), False
@@ -49,12 +53,14 @@ class Machine:
         self.computed = defaultdict(int)  # tokens, by sequence
         self.scored = defaultdict(list)  # (position, token), by sequence
         self._kept = self._grant = None
+        self._numbers = itertools.count()
         self._unreported = {}  # copies, by number
         self.stuck = set()  # the kinds of copy that never end
 
     def add(self, request):
         self.storage.learn(request.cache_salt, expected_tokens(request))
-        return self.scheduler.add(request)
+        self.roster.add(sequence := Sequence(next(self._numbers), request))
+        return sequence
 
     def start(self, micro_batches=1):
         while len(self.steps) < self.depth and (plan := self.scheduler.schedule(micro_batches)):
@@ -110,9 +116,29 @@ class Machine:
         self.sampled[plan.step] = tuple(sampled)
         self.seconds[plan.step] = seconds = sum(self.layer_seconds(layer, plan.chunks) for layer in layers)
         self.now += seconds
-        result = StepResult(tuple(sampled), StepCost(seconds), (Report(),) * len(plan.extras))
+        reports = tuple(Report(prompt_logprobs=np.zeros((len(extra.targets), 1))) for extra in plan.extras)
+        result = StepResult(tuple(sampled), StepCost(seconds), reports)
         for sequence in self.scheduler.finish_step(result):
             self.token_times[sequence].append(self.now)
+
+    def crash(self, loses_kv, loses_manager):
+        """Steps in flight tear what they were to write. A manager that lives has dealt with the last order."""
+        self.fill()
+        for chunk in (chunk for plan in self.steps for chunk in plan.chunks):
+            for index in range(chunk.start, chunk.end):
+                self.storage.write(chunk.pages[index // PAGE_SIZE], index % PAGE_SIZE, None)
+        if loses_kv:
+            self.storage.pages, self.storage.slots = {}, {}
+        sequences = [*self.roster.running, *self.roster.waiting]
+        held = [sequence.rewind() for sequence in sequences]
+        self.manager = PageManager(self.pages, self.tiers) if loses_manager else self.manager
+        self.manager.restart(None if loses_kv else held)
+        self.steps, self.orders, self._grant, self._unreported, self.storage.copies = deque(), deque(), None, {}, []
+        self.pacer.forgive()
+        self.roster = Roster(self.pages, self.max_sequences, TURN)
+        self.scheduler = Scheduler(self.roster, self.max_tokens, self.pacer)
+        for sequence in sequences:
+            self.roster.add(sequence)
 
     def run_until(self, done, micro_batches=1):
         for _ in range(100_000):

@@ -32,8 +32,8 @@ def test_a_stop_token_ends_the_request_and_the_overshoot_is_dropped(pipeline):
 
 def test_tokens_held_back_for_coalescing_go_out_even_if_no_more_come(pipeline):
     async def scenario(engine):
-        run_step = engine._run_step
-        engine._run_step = lambda plan: run_step(plan) if plan.step < 5 else asyncio.Future()
+        run_step = pipeline.run_step
+        pipeline.run_step = lambda plan: run_step(plan) if plan.step < 5 else asyncio.Future()
         outputs, tokens = engine.generate(Request(PROMPT, 100)), []
         async with asyncio.timeout(60):
             while len(tokens) < 5:
@@ -47,7 +47,7 @@ def test_tokens_held_back_for_coalescing_go_out_even_if_no_more_come(pipeline):
 def test_fewer_steps_are_queued_for_a_prompt_than_for_a_stream(pipeline, prompt, depth):
     async def scenario(engine):
         queued = []
-        engine._run_step = lambda plan: queued.append(plan) or asyncio.Future()
+        pipeline.run_step = lambda plan: queued.append(plan) or asyncio.Future()
         request = asyncio.create_task(generate_all(engine, [Request(prompt, 100)]))
         while not queued:
             await asyncio.sleep(0)

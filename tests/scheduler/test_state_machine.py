@@ -1,4 +1,4 @@
-"""Admitting, sharing, preempting, cancelling, evicting and restoring, in any order."""
+"""Admitting, sharing, preempting, cancelling, evicting, restoring and crashing, in any order."""
 
 import random
 from collections import Counter
@@ -56,9 +56,15 @@ def play(seed):
             else:
                 del storage.disk[key]
 
+    def crash():
+        crashes.update(preempted=machine.roster.preemptions, crashed=1)
+        machine.crash(loses_kv=rng.random() < 0.3, loses_manager=rng.random() < 0.5)
+
     add()
+    crashes = Counter()
     weights = {add: 3, cancel: 1, damage_disk: 0.5, machine.fill: 10, machine.grant: 20, machine.finish: 30}
     weights |= {
+        crash: rng.choice([0, 0.3]),
         lambda: machine.start(rng.choice([1, 2])): 40,
         lambda: machine.copy(rng.randrange(9)): rng.choice([2, 20]),
     }
@@ -78,7 +84,8 @@ def play(seed):
     assert not machine.roster.cache.copying
     assert [*machine.roster.running, *machine.roster.waiting, *machine.manager._owners] == []
     cached = sum(sequence.cached_tokens for sequence in sequences)
-    return storage.done + Counter(preempted=machine.roster.preemptions, cancelled=len(cancelled), cached=cached)
+    counts = Counter(preempted=machine.roster.preemptions, cancelled=len(cancelled), cached=cached)
+    return storage.done + crashes + counts
 
 
 @pytest.mark.parametrize("first", [*range(3), *(pytest.param(first, marks=pytest.mark.slow) for first in range(3, 40))])
@@ -87,4 +94,4 @@ def test_no_page_is_leaked_freed_twice_or_misattributed_and_every_request_finish
     for seed in range(50 * first, 50 * first + 50):
         print("seed", seed)
         events += play(seed)
-    assert {"preempted", "cancelled", "cached", "save", "load", "write", "find", "read"} == events.keys()
+    assert {"preempted", "cancelled", "cached", "crashed", "save", "load", "write", "find", "read"} == events.keys()

@@ -23,6 +23,7 @@ from ktray.messages.step import Chunk, StepCost, StepPlan
 from ktray.models.model import Model
 from ktray.planner.hardware import probe_hardware
 from ktray.planner.planner import make_plan
+from ktray.scheduler.driver import Workers
 from ktray.scheduler.engine import Engine
 from ktray.scheduler.guide_keeper import GuideCalls
 from ktray.settings import parse_settings
@@ -50,7 +51,7 @@ class Pipeline:
             for layer in plan.host_expert_layers:
                 experts = model.experts(layer)
                 for part in (experts[:3], experts[3:]):  # as for a large model
-                    shard.add_experts(part)
+                    shard.add_experts(layer, part)
                 shard.finish_layer(layer)
             shard.serve(mailboxes if settings.shared_memory else [])
             if not settings.shared_memory:
@@ -63,8 +64,11 @@ class Pipeline:
             stage.device.exchange.attach([shard.slice_file() for shard in self.shards])
             if planned.stream_bytes:
                 share_evenly(stage.device.exchange)
-        for i, stage in enumerate(self.stages if settings.shared_memory else []):
-            link = Link([Mailbox(plan.link_layout(i)) for _ in range(plan.steps_in_flight)])
+        self._link()
+
+    def _link(self):
+        for i, stage in enumerate(self.stages if self.plan.settings.shared_memory else []):
+            link = Link([Mailbox(self.plan.link_layout(i)) for _ in range(self.plan.steps_in_flight)])
             stage.link_out = self.stages[(i + 1) % len(self.stages)].link_in = link
 
     def __enter__(self):
@@ -109,8 +113,11 @@ class Pipeline:
             cost += result.cost
         return replace(result, cost=cost)
 
-    def run(self, scenario):
-        """Awaits `scenario(engine)`, and leaves the plans that the stages got in `steps`."""
+    def run(self, scenario, recovers=False):
+        """Awaits `scenario(engine)`, and leaves the plans that the stages got in `steps`. It may replace `run_step`.
+
+        If it `recovers` from a failure, it is with all KV kept, and `causes` lists them.
+        """
         manager, sampled, self.steps = PageManager(self.plan.pages, TierPlan.of(self.plan)), {}, []
 
         def step(plan):
@@ -134,7 +141,26 @@ class Pipeline:
             copier = Copier([functools.partial(call_store, stage) for stage in self.stages], None, 1, None)
             guides = self.stages[-1].sampler.guides
             guide_calls = GuideCalls(*(functools.partial(run_in, None, each) for each in (guides.open, guides.close)))
-            self.engine = Engine(self.plan, run_step, functools.partial(call, manager.fill), copier, guide_calls)
+
+            async def recover(held):
+                await asyncio.gather(call(int), run_in(page_worker, int))  # both have done what they were given
+                for stage in self.stages:
+                    stage.settle()
+                self._link()
+                sampled.clear()
+                self.steps = []
+                manager.restart(held)
+                self.engine.start(workers)
+
+            def interrupted(cause):
+                self.causes.append(cause)
+                self._recovery = asyncio.create_task(recover(self.engine.suspend()))
+
+            self.engine = Engine(self.plan, interrupted=interrupted if recovers else None)
+            self.run_step, self.causes = run_step, []
+            order_pages = functools.partial(call, manager.fill)
+            workers = Workers(lambda plan: self.run_step(plan), order_pages, copier, guide_calls)
+            self.engine.start(workers)
             return await scenario(self.engine)
 
         with ThreadPoolExecutor(1) as worker, ThreadPoolExecutor(1) as page_worker:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from ktray.cli.spawn import free_port
 
@@ -37,6 +38,11 @@ def get_json(url):
         return error.code, json.load(error)
 
 
+def is_healthy(url):
+    with contextlib.suppress(OSError, ValueError):  # nothing listens yet, or Serve has no such route yet
+        return get_json(f"{url}/health")[0] == 200
+
+
 def client_for(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=300)
 
@@ -57,11 +63,45 @@ def complete(client, request):
     return answer(client, request)[0]
 
 
-class Server:
+class Endpoint:
+    """A server, with all of its processes below `process`."""
+
+    def __init__(self, url):
+        self.url, self.client = url, client_for(url)
+
+    def stats(self):
+        return get_json(f"{self.url}/stats")[1]
+
+    def samples(self):
+        with _DIRECT.open(f"{self.url}/metrics", timeout=120) as response:
+            families = text_string_to_metric_families(response.read().decode())
+            return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of its samples that have these labels."""
+        return sum(s.value for s in self.samples() if s.name == f"ktray:{name}" and labels.items() <= s.labels.items())
+
+    def wait_until_idle(self):
+        wait_until(lambda: (s := self.stats())["free_pages"] == s["total_pages"] and not s["running"] + s["waiting"])
+
+    def wait_until_saved(self):
+        self.wait_until_idle()
+        wait_until(lambda: not self.stats()["cache"]["copying"])
+
+    def processes(self, title=""):
+        """Those whose command line contains `title`. Ray puts an actor's class there."""
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if title in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+
+class Server(Endpoint):
     def __init__(self, model, *options, command=KTRAY, env=None, cwd=None):
         port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        self.client = client_for(self.url)
+        super().__init__(f"http://127.0.0.1:{port}")
         self._folder = tempfile.TemporaryDirectory(dir="/tmp", prefix="")
         self.scratch = Path(self._folder.name)  # its TMPDIR
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -95,22 +135,3 @@ class Server:
         wait_until(lambda: f"{self.url}/v1" in self.output or self.process.poll() is not None, 500)
         assert self.process.poll() is None, self.output
         return self
-
-    def stats(self):
-        return get_json(f"{self.url}/stats")[1]
-
-    def wait_until_idle(self):
-        wait_until(lambda: (s := self.stats())["free_pages"] == s["total_pages"] and not s["running"] + s["waiting"])
-
-    def wait_until_saved(self):
-        self.wait_until_idle()
-        wait_until(lambda: not self.stats()["cache"]["copying"])
-
-    def processes(self, title=""):
-        """Those whose command line contains `title`. Ray puts an actor's class there."""
-        found = []
-        for process in psutil.Process(self.process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if title in " ".join(process.cmdline()):
-                    found.append(process)
-        return found

@@ -88,7 +88,7 @@ class Experts:
         before, held = anonymous_bytes(), []
         for layer in range(LAYERS):
             for shard, tensors in zip(shards, opened, strict=True):
-                shard.add_experts(self.layer(layer, tensors))
+                shard.add_experts(layer, self.layer(layer, tensors))
                 shard.finish_layer(layer)
             held.append(anonymous_bytes() - before + cached_bytes(self.folder))
             for shard, tensors in zip(shards, opened, strict=True):

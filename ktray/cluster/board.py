@@ -1,0 +1,46 @@
+"""Where a replica that cannot answer yet tells the routers how it is doing: a few keys in the cluster's own store."""
+
+import json
+from dataclasses import dataclass
+
+from ray.experimental import internal_kv
+
+from ktray.messages.generation import Health
+from ktray.messages.progress import Event, Failure, Progress, Waiting
+
+_NAMESPACE = b"ktray"
+_STATE, _TASK = "state", "task/"
+
+
+@dataclass(frozen=True)
+class Board:
+    """The replicas of one deployment share it, and the latest word stands. Its methods block."""
+
+    application: str
+    deployment: str
+
+    def post(self, event: Event) -> None:
+        match event:
+            case Progress(task, fraction):
+                self._put(_TASK + task, fraction)
+            case Waiting(cause):
+                self._put(_STATE, ["loading", cause])
+            case Failure(cause):
+                self._put(_STATE, ["failed", cause])
+
+    def clear(self) -> None:
+        internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=_NAMESPACE)
+
+    def read(self) -> Health:
+        keys = sorted(internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE))
+        found = {key: internal_kv._internal_kv_get(key, namespace=_NAMESPACE) for key in keys}
+        values = {key.decode().removeprefix(self._prefix): json.loads(value) for key, value in found.items() if value}
+        status, cause = values.pop(_STATE, ["loading", None])
+        return Health(status, 0, cause, {key.removeprefix(_TASK): value for key, value in values.items()})
+
+    @property
+    def _prefix(self) -> str:
+        return json.dumps([self.application, self.deployment])
+
+    def _put(self, key: str, value: object) -> None:
+        internal_kv._internal_kv_put(self._prefix + key, json.dumps(value), namespace=_NAMESPACE)

@@ -1,0 +1,95 @@
+"""A replica's agent on each of its nodes. It does what must be done there, and keeps what must outlive other actors."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+from ktray.cluster.core_claims import CoreClaims
+from ktray.cluster.member import TICK_SECONDS, WATCH_THREAD, ProcessId, Watched
+from ktray.errors import UnavailableError
+from ktray.experts.slices import SliceFile
+from ktray.kvcache.disk.weights import WeightFiles
+from ktray.models.model import Model
+from ktray.planner.hardware import Hardware, probe_hardware
+from ktray.planner.plan import DeploymentPlan
+from ktray.planner.planner import Planner
+from ktray.settings import Settings
+from ktray.weights.locate import is_hub_id, locate_headers, locate_model
+
+NODE_OPTIONS: dict[str, Any] = {"max_concurrency": 4, "concurrency_groups": {WATCH_THREAD: 1}}
+_EXIT_SECONDS = 300  # unpinning and unmapping hundreds of gigabytes is slow
+
+
+class NodeActor(Watched):
+    def __init__(self) -> None:
+        self._claims = CoreClaims()
+        self._kept: dict[str, SliceFile] = {}
+        self._silent_ticks = 0
+
+    @ray.method(concurrency_group=WATCH_THREAD)
+    def ping(self) -> None:
+        self._silent_ticks = 0
+
+    def probe(self, model: str) -> Hardware:
+        """Raises `ModelError` if the model is a path that this node lacks."""
+        if not is_hub_id(model):
+            locate_model(model)
+        hardware = probe_hardware()
+        return replace(hardware, taken_cpus=self.taken(hardware.cpus))
+
+    def plan(self, settings: Settings, hosts: Sequence[Hardware]) -> tuple[DeploymentPlan, list[int]]:
+        """With the memory that it needs of each of its hosts. It reads only headers, and downloads no weights."""
+        with locate_headers(settings.model) as headers:
+            planner = Planner(Model(headers, settings.rope_scaling), *hosts)
+            plan = planner.plan(settings)
+            return plan, planner.host_bytes(plan)
+
+    def locate(self, model: str) -> Path:
+        return locate_model(model)
+
+    def weight_files(self, model: Path) -> WeightFiles:
+        return WeightFiles(model)
+
+    def taken(self, cpus: Iterable[int]) -> frozenset[int]:
+        return self._claims.taken(cpus)
+
+    def claim(self, cpus: set[int]) -> bool:
+        return self._claims.claim(cpus)
+
+    def keep(self, file: SliceFile) -> SliceFile:
+        """Holds a shard's copies open, for its successor to inherit."""
+        if file.name not in self._kept:
+            self._kept[file.name] = file.through(file.open())
+        return self._kept[file.name]
+
+    def end(self, process: ProcessId) -> None:
+        """Returns once it is gone, and with it its memory and any write to a mailbox."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found = psutil.Process(process.pid)
+            if abs(found.create_time() - process.started) < 1:
+                found.kill()
+                while found.status() != psutil.STATUS_ZOMBIE or found.num_threads() > 1:
+                    if time.monotonic() > deadline:
+                        raise UnavailableError(f"process {process.pid} on {os.uname().nodename} does not end")
+                    time.sleep(0.01)
+
+    def guard(self, engine: Any, seconds: float) -> None:
+        """Kills the engine's actor if its pings cease. Serve would wait for it to drain, and its streams with it."""
+
+        def count() -> None:
+            while self._silent_ticks * TICK_SECONDS < seconds:
+                time.sleep(TICK_SECONDS)
+                self._silent_ticks += 1
+            self._claims.release()  # the next replica may come before this process has gone
+            ray.kill(engine)
+
+        threading.Thread(target=count, name="guard", daemon=True).start()
