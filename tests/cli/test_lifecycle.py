@@ -6,11 +6,12 @@ import shutil
 import signal
 import socket
 
-import psutil
+import openai
 import pytest
 
 from tests.support.granite import GRANITE, granite_folder
-from tests.support.server import KTRAY, Server, wait_until
+from tests.support.server import KTRAY, Server, is_gone, wait_until
+from tests.support.streams import Streams, varied_requests
 from tests.support.tiny import tiny_model
 
 
@@ -25,13 +26,6 @@ def assert_refused(server, cause):
     (message,) = [line for line in server.output.splitlines() if line.startswith("ktray: ")]
     assert re.search(cause, message)
     assert not any(server.scratch.iterdir())
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def press_ctrl_c(process):
@@ -58,6 +52,29 @@ def test_stopping_leaves_no_process_no_shared_memory_and_no_file(path, stop, sta
         assert all(map(is_gone, processes))
         assert not any(map(os.path.exists, shared))
         assert not any(server.scratch.iterdir())
+        assert "Traceback" not in server.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_lets_running_streams_finish_unless_it_is_pressed_again(path, presses):
+    """The manager is stopped meanwhile, so that they cannot end too soon."""
+    requests = varied_requests(tiny_model("granite", "gguf-quant"), 2, 5, 2000)
+    with Server(path, "--device", "cpu", "--hang-timeout", 300) as server:
+        (manager,) = server.wait_until_ready().processes("KVCacheManager")
+        streams = Streams(server, requests).in_decode()
+        manager.suspend()
+        press_ctrl_c(server.process)
+        wait_until(lambda: "for running requests" in server.output)
+        assert server.health()["status"] == "draining"
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            server.client.completions.create(model="any", prompt=[1])
+        if presses == 1:
+            manager.resume()
+            assert [*map(len, streams.result())] == [2000, 2000]
+        else:
+            press_ctrl_c(server.process)
+        assert server.process.wait(100) == 0
         assert "Traceback" not in server.output
 
 

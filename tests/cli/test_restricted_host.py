@@ -1,7 +1,6 @@
 """Three stages and two shards where `mbind` is denied, and with no CUDA IPC, as in containers and on WSL2."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import ktray
 from tests.support import deny_mbind
 from tests.support.devices import CPU_AND_GPU, numa_layout
 from tests.support.oracle import assert_greedy, greedy_requests, tolerance
-from tests.support.server import KTRAY, Server, complete, wait_until
+from tests.support.server import KTRAY, Server, complete, pinned_cpus, wait_until
 from tests.support.tiny import tiny_model
 
 FORM = "gguf-f16"
@@ -67,10 +66,7 @@ def test_the_source_never_asks_for_cuda_ipc():
 def test_each_shard_is_pinned_to_its_node(server):
     if "other deployments have" in server.output:
         pytest.skip("another server runs on this machine")
-    pinned = [
-        {cpu for t in shard.threads() if len(cpus := os.sched_getaffinity(t.id)) == 1 for cpu in cpus}
-        for shard in server.processes("ShardActor")
-    ]
+    pinned = map(pinned_cpus, server.processes("ShardActor"))
     assert sorted(map(sorted, pinned)) == sorted([int(cpu)] for cpu in numa_layout(2).split(";"))
 
 

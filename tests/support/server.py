@@ -43,6 +43,17 @@ def is_healthy(url):
         return get_json(f"{url}/health")[0] == 200
 
 
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def pinned_cpus(process):
+    return {cpu for thread in process.threads() if len(cpus := os.sched_getaffinity(thread.id)) == 1 for cpu in cpus}
+
+
 def client_for(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=300)
 
@@ -71,6 +82,12 @@ class Endpoint:
 
     def stats(self):
         return get_json(f"{self.url}/stats")[1]
+
+    def health(self):
+        """Empty while there is no router."""
+        with contextlib.suppress(OSError, ValueError):
+            return get_json(f"{self.url}/health")[1]
+        return {}
 
     def samples(self):
         with _DIRECT.open(f"{self.url}/metrics", timeout=120) as response:
