@@ -72,9 +72,14 @@ def _embed(models: list[Settings], listener: Listener, scratch: Path, verbose: b
 
     listener.check_port()
     hardware, store_bytes, located = probe_hardware(), 0, []
+    replicas = sum(settings.most_replicas for settings in models)
     for settings in models:
         with locate_headers(settings.model) as headers:
             plan = make_plan(settings, Model(headers, settings.rope_scaling), hardware)
+            if plan.distinct_gpus and replicas > len(hardware.gpus):
+                raise KtrayError(
+                    f"{replicas} replicas need a GPU each, and there are {len(hardware.gpus)}; serve fewer"
+                )
             store_bytes = max(store_bytes, plan.object_store_bytes)
             load_codec(headers, settings)
     for settings in models:
@@ -85,7 +90,6 @@ def _embed(models: list[Settings], listener: Listener, scratch: Path, verbose: b
 
     from ktray.cluster.local import start_ray
 
-    replicas = sum(settings.most_replicas for settings in models)
     start_ray(scratch, replicas * store_bytes, verbose, num_gpus=len(hardware.gpus))
     return located
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from ktray.cluster.wiring import Wiring
 from ktray.errors import UnavailableError
 from ktray.experts.slices import SliceFile
 from ktray.messages.pages import Held
-from ktray.messages.progress import Progress
+from ktray.messages.progress import Note, Progress
 from ktray.messages.rates import Rates, slowest, together
 from ktray.scheduler.driver import Workers
 from ktray.scheduler.metrics import Metrics
@@ -39,7 +39,7 @@ class Crew:
         self.rates: Rates | None = None
         self._watchers: dict[Member, asyncio.Task[None]] = {}
         self._runs: dict[Member, asyncio.Task[None]] = {}
-        self._slices: dict[int, SliceFile] = {}  # by shard, as its node's agent keeps them
+        self._slices: dict[int, SliceFile | None] = {}  # of shards that have copies, if their agent keeps them
         self._has_kv = False
         self._epoch = 0
         for host, site in enumerate(placement.sites):
@@ -69,8 +69,9 @@ class Crew:
         measured = [self.rates or await self._measure_shards()]
         slices = await all_of(*(shard.vital("serve") for shard in self.shards))
         for index, (shard, file) in enumerate(zip(self.shards, slices, strict=True)):
-            with contextlib.suppress(UnavailableError):  # then its successor reads the model again
-                if file:
+            if file:
+                self._slices[index] = None
+                with contextlib.suppress(UnavailableError):
                     self._slices[index] = await self.agents[shard.host].call("keep", file)
         for stage in new:  # one at a time, because each measures the shards
             own = [slices[shard] for shard in plan.shards_of(self.stages.index(stage))]
@@ -104,6 +105,7 @@ class Crew:
         broken = [member for member in self.members.values() if member.fault or not member.is_loaded]
         for agent in filter(self.agents.__contains__, broken):
             await self._replace_agent(agent)
+        broken += [stage for stage in self._streaming_from(broken) if stage not in broken]
         await all_of(*(self._dismiss(member) for member in broken if self.members.get(member.name) is member))
         return [member.fault for member in broken if member.fault]
 
@@ -140,6 +142,14 @@ class Crew:
             await self.disk.call("__ray_ready__")
             self.disk.is_loaded = True
 
+    def _streaming_from(self, broken: list[Member]) -> Iterator[Member]:
+        """The stages that map copies which no successor can inherit. Two sets of them might not fit the host."""
+        names = {member.name for member in broken}
+        lost = {shard for shard, file in self._slices.items() if not file and f"expert shard {shard}" in names}
+        for index in range(len(self._plan.stages)):
+            if self._plan.gpu_share(index).computes and lost.intersection(self._plan.shards_of(index)):
+                yield from filter(None, [self.members.get(f"stage {index}")])
+
     def _hosts(self) -> Iterable[int]:
         return dict.fromkeys(shard.host for shard in self.shards)
 
@@ -149,6 +159,9 @@ class Crew:
         layers, step = plan.layers_on(host) if shards else [], plan.experts_per_read
         task = f"Loading experts on {plan.hosts[host]}" if plan.hosts[1:] else "Loading experts"
         for done, layer in enumerate(layers, 1):
+            # A start fails with its first fault, which should not have to wait for minutes of loading.
+            if not self.rates and (fault := next(filter(None, (each.fault for each in self.members.values())), None)):
+                raise UnavailableError(fault)
             for first in range(0, plan.model.routing.experts, step):
                 for method in ("add_experts", "drop_file_pages"):
                     await all_of(*(shard.vital(method, layer, slice(first, first + step)) for shard in shards))
@@ -203,10 +216,11 @@ class Crew:
         site = self._placement.sites[old.host]
         self._retire(old)
         site.agent = self._enlist(start_agent(site.offer, old.host))
-        self._slices = {i: file for i, file in self._slices.items() if self._plan.shards[i].host != old.host}
+        self._slices |= {shard: None for shard in self._slices if self._plan.shards[shard].host == old.host}
         if old.process:
             await site.agent.vital("end", old.process)
-        await site.agent.vital("claim", self._plan.bound_cpus(old.host))
+        if not await site.agent.vital("claim", self._plan.bound_cpus(old.host)):
+            self._report(Note(f"Another deployment took this one's cores while {old.name} was away; both will be slow"))
         site.agent.is_loaded = True
 
     async def _dismiss(self, member: Member) -> None:

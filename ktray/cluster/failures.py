@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayActorError, RayError, RayTaskError
 
 from ktray.errors import KtrayError, UnavailableError
 from ktray.exchange.mailbox import MailboxFailure
@@ -26,6 +26,10 @@ def explain(error: BaseException, who: str) -> str:
     error = root_cause(error) if isinstance(error, RayError) else error
     if isinstance(error, (KtrayError, MailboxFailure)):
         return str(error)
+    if isinstance(error, ActorUnavailableError):
+        return f"{who_died} cannot be reached"
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        return f"{who_died} could not start: {str(error).strip().splitlines()[-1]}"
     if isinstance(error, RayActorError):
         return f"{who_died} died; if nobody killed it, look for a lack of memory in `dmesg`"
     return f"{who} failed: {type(error).__name__}: {error}"

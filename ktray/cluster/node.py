@@ -26,6 +26,8 @@ from ktray.weights.locate import is_hub_id, locate_headers, locate_model
 
 NODE_OPTIONS: dict[str, Any] = {"max_concurrency": 4, "concurrency_groups": {WATCH_THREAD: 1}}
 _EXIT_SECONDS = 300  # unpinning and unmapping hundreds of gigabytes is slow
+_SETTLING_SECONDS = 120  # for an earlier replica's memory to come free, since a plan is for life
+_PF_EXITING = 4
 
 
 class NodeActor(Watched):
@@ -42,6 +44,9 @@ class NodeActor(Watched):
         """Raises `ModelError` if the model is a path that this node lacks."""
         if not is_hub_id(model):
             locate_model(model)
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while any(map(_is_exiting, psutil.process_iter())) and time.monotonic() < deadline:
+            time.sleep(0.2)
         hardware = probe_hardware()
         return replace(hardware, taken_cpus=self.taken(hardware.cpus))
 
@@ -77,7 +82,7 @@ class NodeActor(Watched):
             found = psutil.Process(process.pid)
             if abs(found.create_time() - process.started) < 1:
                 found.kill()
-                while found.status() != psutil.STATUS_ZOMBIE or found.num_threads() > 1:
+                while not _has_exited(found):
                     if time.monotonic() > deadline:
                         raise UnavailableError(f"process {process.pid} on {os.uname().nodename} does not end")
                     time.sleep(0.01)
@@ -93,3 +98,16 @@ class NodeActor(Watched):
             ray.kill(engine)
 
         threading.Thread(target=count, name="guard", daemon=True).start()
+
+
+def _has_exited(process: psutil.Process) -> bool:
+    """Its last thread gives the memory back."""
+    return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+
+
+def _is_exiting(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        if process.name().startswith("ray::") and not _has_exited(process):
+            flags = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[6]
+            return bool(int(flags) & _PF_EXITING)
+    return False

@@ -14,6 +14,10 @@ from ktray.settings import Settings
 ROLE_LABEL = "ktray.role"
 
 
+class NodesBusy(LacksHardware):
+    """Others hold resources that would be of use."""
+
+
 @dataclass(frozen=True)
 class Offer:
     node: str  # Ray's id
@@ -61,23 +65,27 @@ def make_offers(
         return 0 if settings.device == "cpu" or _role(node) == "experts" else int(node["Resources"].get("GPU", 0))
 
     with_gpus = [node for node in usable if gpus_of(node)]
-    sharers = math.ceil(max(replicas / len(with_gpus or usable), replicas * (settings.nodes or 1) / len(usable)))
-    sharers, names = min(replicas, sharers), _names(nodes)
-    offers, busy = [], []
+    leaders = with_gpus or [node for node in usable if _role(node) != "experts"]
+    offers, busy, names = [], [], _names(nodes)
     for node in usable:
         total, left, name = node["Resources"], free.get(node["NodeID"], {}), names[node["NodeID"]]
+        # Every replica needs a node for its stages, and may need one of the others for its experts.
+        alike = len(leaders) if node in leaders else len(usable) - len(leaders)
+        sharers = min(replicas, math.ceil(max(replicas / alike, replicas * (settings.nodes or 1) / len(usable))))
         share = math.floor(100 * total["CPU"] / sharers) / 100
         cpus = min(share, left.get("CPU", 0))
-        gpus = min(max(1, gpus_of(node) // sharers), gpus_of(node), int(left.get("GPU", 0)))
+        gpu_share = min(max(1, gpus_of(node) // sharers), gpus_of(node))
+        gpus = min(gpu_share, int(left.get("GPU", 0)))
         # A replica keeps its plan for life, so it does not make do with the crumbs of one that is draining.
         if cpus < (settings.expert_threads or math.inf) and cpus <= share / 2:
             busy.append(f"{name or 'the node'} has {cpus:g} of its {total['CPU']:g} CPUs free")
-        elif gpus_of(node) and not gpus:
-            busy.append(f"{name or 'the node'} has none of its {gpus_of(node)} GPUs free")
+        elif gpus < min(gpu_share, settings.stage_count or gpu_share):
+            busy.append(f"{name or 'the node'} has {gpus} of its {gpus_of(node)} GPUs free")
         else:
             offers.append(Offer(node["NodeID"], name, _role(node), sharers, total, cpus, gpus, left.get("memory", 0)))
     if not offers or (with_gpus and not any(offer.gpus for offer in offers)):
-        raise LacksHardware(f"{'; '.join(busy)}; add a node, or end what holds them")
+        way_out = "add a node, end what holds them, or ask for less with --stages and --expert-threads"
+        raise NodesBusy("; ".join([*busy, way_out]))
     return offers, busy
 
 

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from ktray.cluster.failures import answer_of, root_cause
 from ktray.cluster.member import Member, all_of
 from ktray.cluster.node import NODE_OPTIONS, NodeActor
-from ktray.cluster.offers import Offer, make_offers
+from ktray.cluster.offers import NodesBusy, Offer, make_offers
 from ktray.cluster.reporter import Reporter
 from ktray.errors import ModelError, UnavailableError
 from ktray.messages.progress import Note, Waiting
@@ -27,6 +27,8 @@ from ktray.weights.locate import is_hub_id
 
 _RESERVATION_SECONDS = 10  # the resources were free a moment ago, so another replica was quicker
 _RETRY_SECONDS = 3
+_PROBE_SECONDS = 180
+_EXIT_SECONDS = 30  # that a replica takes to go once it has drained
 
 
 @dataclass
@@ -71,13 +73,14 @@ def start_agent(offer: Offer, host: int = 0) -> Member:
 
 async def place(settings: Settings, replicas: int, report: Reporter) -> Placement:
     """Nodes may still be joining, or a replica draining, so it waits a while for what it lacks."""
-    deadline, reported = time.monotonic() + settings.cluster_wait, ""
+    start, reported = time.monotonic(), ""
     while True:
         try:
             return await _place_now(settings, replicas, report)
         except LacksHardware as lack:
-            if time.monotonic() >= deadline:
-                raise LacksHardware(f"after {settings.cluster_wait:g} s (--cluster-wait), {lack}") from None
+            seconds = max(settings.cluster_wait, (settings.drain_timeout + _EXIT_SECONDS) * isinstance(lack, NodesBusy))
+            if time.monotonic() >= start + seconds:
+                raise LacksHardware(f"after {seconds:g} s (--cluster-wait), {lack}") from None
             if str(lack) != reported:
                 report(Waiting(reported := str(lack)))
         await asyncio.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
@@ -97,7 +100,7 @@ async def _survey(settings: Settings, replicas: int, idle: bool = False) -> tupl
     free = {node["NodeID"]: node["Resources"] for node in nodes} if idle else available_resources_per_node()
     offers, reasons = make_offers(settings, replicas, nodes, free)
     agents = [*map(start_agent, offers)]
-    found = await asyncio.gather(*(agent.call("probe", settings.model) for agent in agents), return_exceptions=True)
+    found = await asyncio.gather(*(_probe(agent, settings.model) for agent in agents), return_exceptions=True)
     sites, errors = [], []
     for offer, agent, hardware in zip(offers, agents, found, strict=True):
         if isinstance(hardware, Hardware):
@@ -110,6 +113,13 @@ async def _survey(settings: Settings, replicas: int, idle: bool = False) -> tupl
         has_no_model = len(errors) == len(reasons) and all(isinstance(root_cause(e), ModelError) for e in errors)
         raise (ModelError if has_no_model else LacksHardware)("; ".join(reasons))
     return sites, reasons
+
+
+async def _probe(agent: Member, model: str) -> Hardware:
+    try:
+        return await asyncio.wait_for(agent.call("probe", model), _PROBE_SECONDS)
+    except TimeoutError:
+        raise UnavailableError(f"a look at the hardware and at {model} took over {_PROBE_SECONDS} s") from None
 
 
 async def _place_now(settings: Settings, replicas: int, report: Reporter) -> Placement:
@@ -150,7 +160,7 @@ async def _plan(
         plan, needs = await sites[0].agent.call("plan", settings, [site.hardware for site in sites])
     except UnavailableError as error:
         if isinstance(root_cause(error), LacksHardware):
-            raise LacksHardware("; ".join([str(error), *reasons])) from None
+            raise (NodesBusy if reasons else LacksHardware)("; ".join([str(error), *reasons])) from None
         raise
     by_name = {site.offer.name: site for site in sites}
     return plan, [by_name[name] for name in plan.hosts], needs

@@ -19,6 +19,7 @@ from ktray.settings import Settings
 
 T = TypeVar("T")
 
+_FORGIVING_SECONDS = 600  # without a failure, after which earlier ones no longer count
 _ENGINE_PATIENCE = 2  # times an actor's, since losing the engine costs a whole load
 
 
@@ -36,12 +37,14 @@ class Replica:
         self.restarts = 0
         self._interrupted = asyncio.Event()
         self._held: list[Held] = []
-        self._step_seconds = 0.0  # that the oldest step has been the oldest
-        self._tries = self._finished = 0
+        self._step_seconds = 0.0  # that the slowest work in flight has taken
+        self._tries = self._successes = 0
+        self._recovered_at = 0.0
         self._guard: object = None
         self._supervisor: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        self._report.clear()
         self._placement = await place(self._settings, self._replicas, self._report)
         self.plan = plan = self._placement.plan
         self._report.clear()
@@ -74,7 +77,7 @@ class Replica:
         """While it is not running, the call that meets a failure reports it."""
         if self.health.status == "ok":
             self.health = Health("recovering", 1, cause)
-            self._held = self.engine.suspend()
+            self._held = self.engine.suspend(cause)
             self._interrupted.set()
 
     async def _resume(self) -> None:
@@ -99,17 +102,20 @@ class Replica:
 
     async def _time_steps(self) -> None:
         """Until something fails. An actor that answers may still have a thread or a GPU that hangs."""
-        interrupted, oldest = asyncio.ensure_future(self._interrupted.wait()), None
+        interrupted = asyncio.ensure_future(self._interrupted.wait())
+        ages: dict[object, float] = {}
         while not await finishes(interrupted, TICK_SECONDS):
-            is_same = oldest is not None and oldest is self.engine.oldest_step
-            oldest, self._step_seconds = self.engine.oldest_step, (self._step_seconds + TICK_SECONDS) * is_same
+            ages = {work: ages.get(work, -TICK_SECONDS) + TICK_SECONDS for work in self.engine.awaited()}
+            self._step_seconds = max(ages.values(), default=0)
             if self._step_seconds >= self._settings.step_timeout:
-                self._interrupt(f"a step has taken over {self._settings.step_timeout:g} s (--step-timeout)")
+                self._interrupt(
+                    f"a stage has been at one task for over {self._settings.step_timeout:g} s (--step-timeout)"
+                )
 
     async def _recover(self) -> None:
         settings, start, cause = self._settings, time.monotonic(), self.health.cause
-        if self.engine.finished != self._finished:
-            self._tries, self._finished = 0, self.engine.finished
+        if self.engine.successes != self._successes or start > self._recovered_at + _FORGIVING_SECONDS:
+            self._tries, self._successes = 0, self.engine.successes
         while self._tries < settings.max_restarts:
             self._tries += 1
             self.restarts += 1
@@ -122,7 +128,8 @@ class Replica:
                 self.health = Health("recovering", 1, cause)
                 await asyncio.sleep(TICK_SECONDS)
             else:
-                self.engine.metrics.recovery.observe(seconds := time.monotonic() - start)
+                self._recovered_at = time.monotonic()
+                self.engine.metrics.recovery.observe(seconds := self._recovered_at - start)
                 self._report(Note(f"Recovered in {seconds:.1f} s"))
                 return
         raise UnavailableError(f"{cause}; the replica has given up after {self._tries} restarts (--max-restarts)")

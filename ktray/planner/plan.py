@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ktray.attention.spec import PAGE_SIZE, AttentionLimits, AttentionSpec
 from ktray.exchange.link import link_layout
-from ktray.exchange.mailbox import Layout
+from ktray.exchange.mailbox import PATIENCE, Layout
 from ktray.experts.shard import ShardPlan
 from ktray.experts.sources import GpuShare
 from ktray.models.model import Model
@@ -131,6 +131,11 @@ class DeploymentPlan:
         return 2 * self.max_sequences
 
     @property
+    def patience(self) -> float:
+        """Of a wait on a mailbox."""
+        return max(PATIENCE, self.settings.hang_timeout)
+
+    @property
     def distinct_gpus(self) -> int:
         return len({stage.gpu for stage in self.stages if stage.gpu})
 
@@ -178,8 +183,10 @@ class DeploymentPlan:
         """From each stage to the next, and from the last to the first."""
         name = f"stage {sender}"
         if sender == len(self.stages) - 1:
-            return link_layout(name, "int32", (self.max_sequences,))
-        return link_layout(name, "float32", (self.max_sequences, self.model.hidden))
+            layout = link_layout(name, "int32", (self.max_sequences,))
+        else:
+            layout = link_layout(name, "float32", (self.max_sequences, self.model.hidden))
+        return replace(layout, patience=self.patience)
 
     def mailbox_bytes(self, stage: int) -> int:
         return sum(self.shards[number].layout.size for number in self.shards_of(stage))

@@ -77,7 +77,7 @@ def _shards(plan: DeploymentPlan, cores: Sequence[CorePlan]) -> Iterator[ShardPl
                 count=len(own.shards),
                 cpus=cpus,
                 shares_cores=own.shared,
-                layout=replace(layout, spin=_OWN_CORE_SPIN) if spins else layout,
+                layout=replace(layout, spin=_OWN_CORE_SPIN if spins else layout.spin, patience=plan.patience),
                 expert_bytes=held,
                 from_disk=plan.settings.experts_from_disk,
                 idlers=own.idlers,

@@ -1,6 +1,7 @@
 """The engine's loop: keeps steps in flight on one set of workers, until something fails."""
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -46,13 +47,14 @@ class Driver:
         self._advisor = MicroBatchAdvisor(plan.model.routing, len(plan.host_expert_layers), plan.distinct_gpus)
         self._guides = GuideKeeper(workers.guides, plan.max_guides, self._guide_opened, listener.failed)
         self._steps: deque[tuple[StepPlan, asyncio.Future[StepResult]]] = deque()
-        self._copies: set[asyncio.Future[Copied]] = set()
+        self._copies: dict[asyncio.Future[Copied], Copy] = {}
         self._wake = asyncio.Event()
         self._loop = asyncio.create_task(self._run())
 
-    @property
-    def oldest_step(self) -> StepPlan | None:
-        return self._steps[0][0] if self._steps else None
+    def awaited(self) -> list[object]:
+        """What the stages should be at work on. The copier has its own patience for the disk."""
+        copies = [future for future, copy in self._copies.items() if copy.kind in ("save", "load")]
+        return [*(future for _, future in itertools.islice(self._steps, 1)), *copies, *self._guides.opening()]
 
     def add(self, sequence: Sequence) -> None:
         self.roster.add(sequence)
@@ -70,7 +72,8 @@ class Driver:
         self._loop.cancel()
         for copy in self._copies:
             copy.cancel()
-        return dict.fromkeys(self._guides.abandon(), 0) | self._scheduler.in_flight()
+        self._guides.abandon()
+        return dict.fromkeys(self._guides.opening(), 0) | self._scheduler.in_flight()
 
     async def _run(self) -> None:
         grant: asyncio.Future[PageGrant] | None = None
@@ -83,10 +86,10 @@ class Driver:
                     self._finish(step, result.result())
                 if grant and grant.done():
                     self.roster.receive_pages(grant.result())
-                    self._copies |= {self._watch(self._workers.copy(copy)) for copy in grant.result().copies}
+                    self._copies |= {self._watch(self._workers.copy(copy)): copy for copy in grant.result().copies}
                     grant = None
                 for copy in [copy for copy in self._copies if copy.done()]:
-                    self._copies.remove(copy)
+                    del self._copies[copy]
                     self.roster.finish_copy(copy.result())
                 self._start_steps()
                 preemptions = self.roster.preemptions

@@ -36,7 +36,8 @@ class Engine:
         self._listeners: dict[Sequence, asyncio.Event] = {}
         self._numbers = itertools.count()
         self._failure: str | None = None
-        self.finished = 0  # requests
+        self.successes = 0  # requests finished, and failures put down to one request while others got tokens
+        self._has_sampled = False  # since the last of those
         self._decode_steps = self._decode_tokens = self._preemptions = 0
         self._decode_cost = StepCost()
         self.metrics = metrics = Metrics(plan.settings.served_name, rank)
@@ -48,10 +49,9 @@ class Engine:
             lambda: 1 - self.stats(0).free_pages / plan.pages,
         )
 
-    @property
-    def oldest_step(self) -> StepPlan | None:
-        """Of those in flight."""
-        return self._driver.oldest_step if self._driver else None
+    def awaited(self) -> list[object]:
+        """Something for each task that the stages should be at work on, which stays the same until that is done."""
+        return self._driver.awaited() if self._driver else []
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """Closing the generator cancels the request. Raises `RequestError` if this one alone cannot go on."""
@@ -96,13 +96,14 @@ class Engine:
         self._driver = Driver(self._plan, workers, self._pacer, self)
         self._admit()
 
-    def suspend(self) -> list[Held]:
+    def suspend(self, cause: str) -> list[Held]:
         """Gives up what is in flight. Returns the pages that are known to be right, for requests to find again."""
         assert self._driver
         driver, self._driver = self._driver, None
         reached = {sequence: end for sequence, end in driver.stop().items() if sequence in self._listeners}
         if guilty := self._quarantine.accuse(reached):
-            guilty.error = "the model's workers failed each time that they ran this request, also alone"
+            guilty.error = f"the model failed each time that it ran this request, also alone: {cause}"
+            self.successes, self._has_sampled = self.successes + self._has_sampled, False
             self.changed(guilty)
         self._quarantine.waiting = [sequence for sequence in self._listeners if not sequence.has_ended]
         return [sequence.rewind() for sequence in self._quarantine.waiting]
@@ -157,7 +158,7 @@ class Engine:
             self.changed(sequence)
             if not sequence.error:
                 self.metrics.count_token(sequence)
-                self.finished += sequence.has_ended
+                self.successes, self._has_sampled = self.successes + sequence.has_ended, True
         if plan.is_decode:
             self._decode_steps += 1
             self._decode_tokens += len(plan.chunks)

@@ -39,10 +39,11 @@ class GuideKeeper:
         elif sequence in self._tasks:
             self._tasks[sequence].cancel()
 
-    def abandon(self) -> list[Sequence]:
-        """Returns those whose guides were being opened."""
+    def abandon(self) -> None:
         for task in self._tasks.values():
             task.cancel()
+
+    def opening(self) -> list[Sequence]:
         return [sequence for sequence in self._endings if not sequence.is_ready]
 
     async def _keep(self, sequence: Sequence) -> None:

@@ -50,11 +50,26 @@ def test_hardware_is_cut_down_to_the_offer():
 
 
 @pytest.mark.parametrize(
-    ("free", "cause"), [({"CPU": 2}, "a has 2 of its 32 CPUs free"), ({"GPU": 0}, "a has none of its 1 GPUs free")]
+    ("free", "cause"), [({"CPU": 2}, "a has 2 of its 32 CPUs free"), ({"GPU": 0}, "a has 0 of its 1 GPUs free")]
 )
 def test_a_busy_gpu_node_is_waited_for_although_a_cpu_node_is_free(free, cause):
     with pytest.raises(LacksHardware, match=cause):
         offers_of([node("a", gpus=1), node("b")], free={"a": free})
+
+
+def test_replicas_divide_the_node_that_holds_their_experts():
+    assert shares(offers_of([node("a", gpus=1), node("b", gpus=1), node("c")], 2)) == {
+        "a": (32, 1),
+        "b": (32, 1),
+        "c": (16, 0),
+    }
+
+
+def test_a_replica_takes_fewer_gpus_than_its_share_only_if_it_asks_for_fewer():
+    nodes, free = [node("a", gpus=4)], {"a": {"GPU": 1}}
+    assert shares(offers_of(nodes, free=free, stages=1)) == {"a": (32, 1)}
+    with pytest.raises(LacksHardware, match="has 1 of its 4 GPUs free"):
+        offers_of(nodes, free=free, stages=2)
 
 
 def test_a_misspelt_role_is_refused():

@@ -1,7 +1,6 @@
 """Replicas, models, redeploys and lost nodes, on one cluster that `serve deploy` changes from test to test."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -92,7 +91,7 @@ def test_a_queue_adds_a_replica_and_idleness_removes_it(cluster, model):
     wait_until(lambda: len(cluster.processes("StageActor")) == 1)
 
 
-def test_a_redeploy_and_a_shutdown_let_running_streams_finish(cluster, model):
+def test_a_redeploy_and_a_removal_let_running_streams_finish(cluster, model):
     """The manager is stopped meanwhile, so that the streams cannot end before Serve has acted."""
     options = {"model": str(model.path), "hang_timeout": 300}
     cluster.deploy(application(**options))
@@ -114,8 +113,7 @@ def test_a_redeploy_and_a_shutdown_let_running_streams_finish(cluster, model):
     )
     wait_until(lambda: cluster.status()["status"] == "RUNNING")
     assert (cluster.stats()["context_length"], cluster.metric("resumed_requests_total")) == (5000, 0)
-    with ThreadPoolExecutor(1) as pool:
-        drains(lambda: pool.submit(cluster.serve, "shutdown", "--yes"), lambda: not is_healthy(cluster.url))
+    drains(lambda: cluster.submit({"applications": []}), lambda: not is_healthy(cluster.url))
 
 
 def test_a_replica_that_gives_up_is_a_clear_503_and_then_replaced(cluster, model):
@@ -145,7 +143,7 @@ def test_a_missing_node_is_waited_for_and_a_lost_one_is_made_up_for(model):
     experts = {"num_cpus": 1, "labels": {"ktray.role": "experts"}}
     with started_cluster([{"num_cpus": 1, "labels": {"ktray.role": "stages"}}]) as cluster:
         cluster.submit(application(model=str(model.path), nodes=2))
-        wait_until(lambda: "--nodes 2" in str(cluster.health()))
+        wait_until(lambda: "is to run on 2 nodes" in str(cluster.health()))
         assert cluster.health()["status"] == "loading"
         assert get_json(f"{cluster.url}/health/live")[0] == 200
         cluster.add_node(**experts)

@@ -154,7 +154,7 @@ class Pipeline:
 
             def interrupted(cause):
                 self.causes.append(cause)
-                self._recovery = asyncio.create_task(recover(self.engine.suspend()))
+                self._recovery = asyncio.create_task(recover(self.engine.suspend(cause)))
 
             self.engine = Engine(self.plan, interrupted=interrupted if recovers else None)
             self.run_step, self.causes = run_step, []

@@ -30,15 +30,13 @@ def application(**args):
 
 
 class Cluster(Endpoint):
-    """`prefix` goes before each command."""
-
-    def __init__(self, home, env, prefix=()):
+    def __init__(self, home, env):
         super().__init__(f"http://127.0.0.1:{free_port()}")
-        self.home, self.prefix, self.dashboard_port = home, prefix, free_port()
+        self.home, self.dashboard_port = home, free_port()
         self.env = os.environ | embedded_environment(home) | {"RAY_AUTH_MODE": "token", "PYTHONUNBUFFERED": "1"} | env
 
     def serve(self, *arguments):
-        command = [*self.prefix, BIN / "serve", *arguments, "--address", f"http://127.0.0.1:{self.dashboard_port}"]
+        command = [BIN / "serve", *arguments, "--address", f"http://127.0.0.1:{self.dashboard_port}"]
         done = subprocess.run(command, env=self.env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
