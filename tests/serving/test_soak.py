@@ -1,7 +1,6 @@
 """Twenty minutes of many clients in a pool too small for them. Some hang up, some send nonsense, and actors die."""
 
 import itertools
-import os
 import random
 import signal
 import statistics
@@ -17,7 +16,7 @@ from tests.support.streams import stream_of, varied_requests
 from tests.support.tiny import tiny_model
 
 CLIENTS, KILLS = 64, 10
-ROUND_SECONDS = float(os.environ.get("KTRAY_SOAK_ROUND", 120))  # from one kill to the next
+ROUND_SECONDS = 120  # from one kill to the next
 VICTIMS = ["ShardActor", "StageActor", "KVCacheManager", "NodeActor"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(KILLS * ROUND_SECONDS + 900)]
