@@ -10,8 +10,10 @@ applications:
     route_prefix: /
     import_path: ktray.app:build
     args:
-      # For every model. The four replicas that may run at once divide the nodes' GPUs and cores evenly.
+      # For every replica. Up to four run at once, so each has half of a node.
       device: cuda
+      stages: 1
+      expert_threads: 30
       cache_ram: 16GiB
       context_length: 32k
       models:

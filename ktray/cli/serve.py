@@ -58,6 +58,8 @@ def serve(
         traceback.print_exc()
     finally:
         sys.stdout.flush()
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Ray would complain of its own end
         clean_up(scratch)
         os._exit(status)  # Ray's exit handlers would wait for processes that are gone
 

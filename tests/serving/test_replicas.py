@@ -55,6 +55,10 @@ def test_two_replicas_share_the_load_keep_their_prefixes_and_stand_in_for_each_o
     assert Streams(cluster, requests).result() == expected
     assert [now - then for now, then in zip(finished(cluster), before, strict=True)] == [4, 4]
 
+    before, prompts = finished(cluster), [[token] for token in range(8)]
+    cluster.client.completions.create(model="any", prompt=prompts, max_tokens=300, extra_body={"ignore_eos": True})
+    assert [now - then for now, then in zip(finished(cluster), before, strict=True)] == [4, 4]
+
     streams = Streams(cluster, requests).in_decode()
     cluster.processes("ServeReplica:ktray:Engine")[0].kill()
     assert streams.result() == expected

@@ -1,14 +1,18 @@
 """Twenty minutes of many clients in a pool too small for them. Some hang up, some send nonsense, and actors die."""
 
+import contextlib
 import itertools
 import random
+import re
 import signal
 import statistics
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
 from tests.support.server import Server
@@ -23,10 +27,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(KILLS * ROUND_SECONDS + 900)
 
 
 def memory_of(server):
-    """By the kind of process. Shared pages count once, the object store's too."""
+    """By the kind of process. Files are left out, and the object store counts once."""
     sizes = Counter()
     for process in server.processes():
-        sizes[process.name().partition(".")[0]] += process.memory_full_info().pss
+        with contextlib.suppress(OSError, psutil.Error):  # an idle worker may end meanwhile
+            rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            kibibytes = sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup)))
+            sizes[process.name().partition(".")[0]] += kibibytes << 10
     return sizes
 
 
