@@ -134,7 +134,7 @@ async def _place_now(settings: Settings, replicas: int, report: Reporter) -> Pla
         ]
         group = placement_group(bundles, bundle_label_selector=[{"ray.io/node-id": s.offer.node} for s in sites])
         if not await asyncio.to_thread(group.wait, _RESERVATION_SECONDS):
-            raise LacksHardware(f"other work took the resources {bundles} first")
+            raise NodesBusy(f"{bundles} were no longer free when they were to be reserved")
         if is_hub_id(settings.model):
             report(Note(f"Downloading {settings.model}, unless the {'nodes have' if sites[1:] else 'node has'} it"))
         before = [site.hardware for site in sites]
