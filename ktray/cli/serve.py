@@ -10,7 +10,7 @@ import typer
 
 from ktray.cli.listener import Listener
 from ktray.cli.portable import portable
-from ktray.cli.watchdog import clean_up, fork_under_watchdog, interrupt_on_signals
+from ktray.cli.watchdog import clean_up_and_exit, fork_under_watchdog, interrupt_on_signals
 from ktray.cluster.environment import embedded_environment, joining_environment
 from ktray.errors import KtrayError
 from ktray.settings import Settings, check_names
@@ -57,11 +57,7 @@ def serve(
     except Exception:
         traceback.print_exc()
     finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Ray would complain of its own end
-        clean_up(scratch)
-        os._exit(status)  # Ray's exit handlers would wait for processes that are gone
+        clean_up_and_exit(scratch, status)
 
 
 def _embed(models: list[Settings], listener: Listener, scratch: Path, verbose: bool) -> list[Settings]:

@@ -15,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
 
 import psutil
 
@@ -34,7 +35,7 @@ def fork_under_watchdog(drain_seconds: float) -> Path:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if child := os.fork():
         status = _wait_for(child, _GRACE_SECONDS + math.ceil(drain_seconds))
-        clean_up(scratch)
+        _clean_up(scratch)
         os._exit(status)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
@@ -57,9 +58,21 @@ def interrupt_on_signals() -> None:
         signal.signal(number, interrupt)
 
 
-def clean_up(scratch: Path) -> None:
+def clean_up_and_exit(scratch: Path, status: int) -> NoReturn:
+    """In a fresh program, since Ray's threads would end this one halfway, when they find their raylet gone."""
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # SIG_IGN would turn a pending signal into an OSError
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        os.execv(sys.executable, [sys.executable, "-P", __file__, scratch, str(status)])
+    _clean_up(scratch)
+    os._exit(status)
+
+
+def _clean_up(scratch: Path) -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
     while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
         for process in descendants:
@@ -97,3 +110,8 @@ def _wait_for(child: int, grace_seconds: int) -> int:
 
 def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+if __name__ == "__main__":
+    _clean_up(Path(sys.argv[1]))
+    sys.exit(int(sys.argv[2]))

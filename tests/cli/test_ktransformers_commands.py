@@ -156,10 +156,11 @@ def test_the_command_starts_and_answers(name, device, tmp_path):
             answers = list(threads.map(chat, ["Hello", "Bonjour", "Hallo", "你好", "tell me more " * 45]))
         assert [answer.usage.completion_tokens for answer in answers] == [8] * 5
         assert answers[-1].usage.prompt_tokens > 512
-        texts = [answer.choices[0].message.content for answer in answers]
-        assert len(set(texts)) == 5
-        if "--force_think" in command.text:
-            assert all(text.startswith("<think>") for text in texts)
+        messages = [answer.choices[0].message for answer in answers]
+        thinks = "--force_think" in command.text
+        assert len({message.reasoning_content if thinks else message.content for message in messages}) == 5
+        if thinks:
+            assert not any(message.content for message in messages)
 
         assert len(server.processes("Stage")) == len(command.layer_split)
         assert (server.stats()["device"] == "cpu") == (device == "cpu")
