@@ -67,7 +67,7 @@ def clean_up_and_exit(scratch: Path, status: int) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     with contextlib.suppress(OSError):
-        os.execv(sys.executable, [sys.executable, "-P", __file__, scratch, str(status)])
+        os.execv(sys.executable, [sys.executable, "-P", __file__, str(scratch), str(status)])
     _clean_up(scratch)
     os._exit(status)
 
