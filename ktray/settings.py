@@ -152,7 +152,10 @@ class Settings(BaseModel):
     )
     log_requests: bool = Field(True, description="Log one line for each request, with its id and without its text.")
     cluster_wait: float = Field(
-        180, ge=0, le=86400, description="The seconds that a replica waits for the nodes or resources that it lacks."
+        180,
+        ge=0,
+        le=86400,
+        description="The seconds that a replica waits for nodes or resources; at most 30 if ktray started Ray.",
     )
     hang_timeout: float = Field(
         10, ge=2, le=3600, description="The seconds of silence after which an actor is replaced."

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import ray
@@ -13,7 +12,7 @@ from ktray.cluster.node import NodeActor
 from ktray.cluster.placement import Placement, start_agent
 from ktray.cluster.prefix_cache import DISK, DISK_OPTIONS, DiskActor, KVCacheManager
 from ktray.cluster.reporter import Reporter
-from ktray.cluster.shard_actor import ShardActor, shard_options
+from ktray.cluster.shard_actor import ShardActor, ShardWork, shard_options
 from ktray.cluster.stage_actor import StageActor, stage_options
 from ktray.cluster.wiring import Wiring
 from ktray.errors import UnavailableError
@@ -185,7 +184,7 @@ class Crew:
 
     def _enlist(self, member: Member) -> Member:
         async def watch() -> None:
-            await member.watch(self._plan.settings.hang_timeout, partial(self._count_work, member))
+            await member.watch(self._plan.settings.hang_timeout, self._count_work)
             assert member.fault
             self._failed(member.fault)
             self._kill(member)
@@ -193,12 +192,11 @@ class Crew:
         self.members[member.name], self._watchers[member] = member, asyncio.create_task(watch())
         return member
 
-    def _count_work(self, member: Member, work: tuple[float, float] | None) -> None:
-        """A shard answers a ping with what it has done since the last."""
+    def _count_work(self, work: ShardWork | None) -> None:
+        """Only a shard answers a ping with anything."""
         if work:
-            number = member.name.rpartition(" ")[2]
-            self._metrics.shard_seconds.labels(number).inc(work[0])
-            self._metrics.shard_bytes.labels(number).inc(work[1])
+            self._metrics.shard_seconds.labels(work.shard).inc(work.seconds)
+            self._metrics.shard_bytes.labels(work.shard).inc(work.bytes_read)
 
     async def _within(self, seconds: float, member: Member, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.ensure_future(asyncio.gather(work, return_exceptions=True))  # an error is the member's fault

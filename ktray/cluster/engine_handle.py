@@ -13,8 +13,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from ktray.cluster.balancer import Balancer, Ticket
 from ktray.cluster.board import Board
-from ktray.cluster.dispatcher import Dispatcher, Ticket
 from ktray.cluster.failures import explain
 from ktray.errors import RequestError, UnavailableError
 from ktray.messages.generation import EngineLimits, Health, Output, Request
@@ -38,7 +38,7 @@ class EngineHandle:
     def __init__(self, handle: DeploymentHandle[Any], model_name: str) -> None:
         self._handle, self._name = handle, model_name
         self._generate = handle.options(method_name="generate", stream=True)
-        self._board, self._dispatcher = Board(handle.app_name, handle.deployment_name), Dispatcher()
+        self._board, self._balancer = Board(handle.app_name, handle.deployment_name), Balancer()
         self._limits: EngineLimits | None = None
         self._survey: asyncio.Future[Health] | None = None
         self._surveyed_at = 0.0
@@ -91,7 +91,7 @@ class EngineHandle:
         return [resumed, *(family for own in await self._ask_all("metrics", _ANSWER_SECONDS) for family in own)]
 
     async def _from_one_replica(self, request: Request, seconds: float) -> AsyncGenerator[Output, None]:
-        ticket = Ticket(self._dispatcher, request)
+        ticket = Ticket(self._balancer, request)
         outputs: Any = self._generate.remote(request, ticket=ticket)
         finished = False
         try:
@@ -105,7 +105,7 @@ class EngineHandle:
             if isinstance(cause, RequestError):
                 raise cause from None
             if ticket.replica and (cause is None or isinstance(cause, UnavailableError)):
-                self._dispatcher.shun(ticket.replica)
+                self._balancer.shun(ticket.replica)
                 raise _ReplicaGone(explain(error, "the engine")) from None
             raise UnavailableError(explain(error, "the engine")) from None
         finally:

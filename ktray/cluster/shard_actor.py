@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -19,6 +20,13 @@ from ktray.messages.rates import Rates
 from ktray.planner.plan import DeploymentPlan
 
 
+@dataclass(frozen=True)
+class ShardWork:
+    shard: int
+    seconds: float
+    bytes_read: float
+
+
 def shard_options(plan: DeploymentPlan) -> dict[str, Any]:
     """A thread for each stage's calls, and one for others."""
     return {"max_concurrency": len(plan.stages) + 1, "concurrency_groups": {WATCH_THREAD: 1}}
@@ -27,7 +35,7 @@ def shard_options(plan: DeploymentPlan) -> dict[str, Any]:
 class ShardActor(MailboxHolder, Watched):
     def __init__(self, plan: DeploymentPlan, index: int) -> None:
         super().__init__()
-        self._plan, self._own = plan, plan.shards[index]
+        self._plan, self._index, self._own = plan, index, plan.shards[index]
         layer_bytes = statistics.mean(plan.sizes.experts[layer] for layer in plan.layers_on(self._own.host))
         self._slice_bytes = layer_bytes / plan.model.routing.experts / self._own.count
         self._reported: tuple[float, int] | None = None  # while it serves
@@ -66,15 +74,15 @@ class ShardActor(MailboxHolder, Watched):
         """Returning is the answer."""
 
     @ray.method(concurrency_group=WATCH_THREAD)
-    def ping(self) -> tuple[float, float] | None:
-        """The seconds that it has computed and the bytes that it has read since the last."""
+    def ping(self) -> ShardWork | None:
+        """What it has done since the last."""
         if not (before := self._reported):
             return None
         seconds, experts = work = self._shard.work()
         if self._reported is not before:  # it was halted meanwhile
             return None
         self._reported = work
-        return max(0, seconds - before[0]), max(0, experts - before[1]) * self._slice_bytes
+        return ShardWork(self._index, max(0, seconds - before[0]), max(0, experts - before[1]) * self._slice_bytes)
 
 
 def call_remote_shard(shard: Any, call: ExpertCall, alive: Callable[[], None]) -> ExpertAnswer:

@@ -125,7 +125,7 @@ class StageActor(MailboxHolder, Watched):
             self._epoch = None
             self._loop.stop()
         for mailbox in self._mailboxes:
-            mailbox.header.fail("it was closed")
+            mailbox.close()
         for link in self._links:
             link.fail()
 

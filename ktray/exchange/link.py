@@ -43,7 +43,7 @@ class Link:
     def fail(self) -> None:
         """Ends the receiver's waits with a `MailboxFailure`."""
         for mailbox in self._mailboxes:
-            mailbox.header.fail("it was closed")
+            mailbox.close()
 
     def close(self) -> None:
         for heartbeat in self._heartbeats:

@@ -75,6 +75,10 @@ class Mailbox:
         self._memory = memory
         self.header = _native.Mailbox(self.address, layout.server, layout.patience, layout.spin)
 
+    def close(self) -> None:
+        """Ends every wait for an answer, also a GPU's, and fails later ones until `reset`."""
+        self.header.fail("it was closed")
+
     def reset(self) -> None:
         """Makes it as new, at the same address. Nobody may be using it, and a process that died must be gone."""
         ctypes.memset(self.address, 0, _native.MAILBOX_HEADER_BYTES)

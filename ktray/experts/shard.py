@@ -144,7 +144,7 @@ class ExpertShard:
     def close(self) -> None:
         if self._server:
             self._server.stop()
-            self._remote.header.fail("it was closed")
+            self._remote.close()
             self._server, self._mailboxes = None, []
 
     def __del__(self) -> None:

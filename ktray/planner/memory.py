@@ -15,8 +15,8 @@ _CUDA_CONTEXT = 640 << 20  # with its kernels
 _GRAPH_LAYER = 128 << 10  # of one captured batch size
 _BYTES_PER_TABLE_BYTE = 512  # of pinned memory, in the GPU's page tables
 # Before anything is loaded: Ray with the router and the engine, and then each further process.
-_SERVER, _SHARD, _CPU_STAGE, _GPU_STAGE = 1050 << 20, 70 << 20, 280 << 20, 1000 << 20
-_NODE_ACTOR = 90 << 20  # on each host of a plan that has several
+_SERVER, _SHARD, _CPU_STAGE, _GPU_STAGE = 925 << 20, 70 << 20, 280 << 20, 1000 << 20
+_NODE_ACTOR = 125 << 20  # on each host
 _DISK_CACHE = 200 << 20  # with the pages that it is reading or writing
 _TOKENIZER_BYTES_PER_TOKEN, _GUIDE = 1 << 10, 512 << 10  # on the last stage; a guide's is typical
 _STEERING_BYTES_PER_TOKEN = 48  # of one row, if penalties touch the whole vocabulary
@@ -79,7 +79,7 @@ def measure_plan(plan: DeploymentPlan, *hardware: Hardware) -> Memory:
             experts=sum(node.experts for node in own),
             cache=plan.host_slots * plan.page_bytes * len(plan.stage_layers_on(index)),
             workspaces=plan.exchange_bytes(index) + sum(node.workspaces for node in own),
-            overhead=_NODE_ACTOR * (len(used) > 1) + sum(node.overhead for node in own),
+            overhead=_NODE_ACTOR + sum(node.overhead for node in own),
         )
         for index, (host, own) in enumerate(zip(used, nodes, strict=True))
     ]

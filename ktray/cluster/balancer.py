@@ -16,7 +16,7 @@ _FREE_LEAD, _TOKENS_PER_REQUEST = 2, 4096
 _SHUNNED_SECONDS = 15  # Serve withdraws a failed replica within that time
 
 
-class Dispatcher:
+class Balancer:
     """It takes a replica to have what it was sent. Serve may call it from another thread."""
 
     def __init__(self) -> None:
@@ -58,15 +58,15 @@ class Dispatcher:
 class Ticket:
     """Goes with a request as far as Serve's choice of a replica, which happens in the router's process."""
 
-    def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
-        self._dispatcher, self._blocks = dispatcher, _blocks_of(request)
+    def __init__(self, balancer: Balancer, request: Request) -> None:
+        self._balancer, self._blocks = balancer, _blocks_of(request)
         self.replica: str | None = None
         self.is_accepted = self._is_closed = False
 
     def rank(self, replicas: Collection[str], recovering: Collection[str]) -> list[str]:
         """The best counts as chosen at once, so that a burst of requests is spread."""
         self._move(None)
-        ranked = self._dispatcher.rank(self._blocks, replicas, recovering)
+        ranked = self._balancer.rank(self._blocks, replicas, recovering)
         self._move(next(iter(ranked), None))
         return ranked
 
@@ -81,7 +81,7 @@ class Ticket:
     def _move(self, replica: str | None) -> None:
         if replica != self.replica and not self._is_closed:
             source, self.replica = self.replica, replica
-            self._dispatcher.move(self._blocks, source, replica)
+            self._balancer.move(self._blocks, source, replica)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
