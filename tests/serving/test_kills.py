@@ -4,10 +4,10 @@ import signal
 
 import pytest
 
-from tests.support.devices import numa_layout
+from tests.support.devices import CPU_AND_GPU, numa_layout
 from tests.support.server import Server, is_gone, wait_until
 from tests.support.streams import Streams, varied_requests
-from tests.support.tiny import tiny_model
+from tests.support.tiny import decisive_model, tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -16,17 +16,28 @@ ACTORS = {"StageActor": "stage", "ShardActor": "expert shard", "KVCacheManager":
 SHAPES = {"prefill": (900, 20), "decode": (20, 500)}
 
 
+@pytest.fixture(scope="module", params=CPU_AND_GPU)
+def device(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    options = ["--device", "cpu", "--stages", 2, "--numa-nodes", numa_layout(2), "--hang-timeout", 5]
+def model(device):
+    return tiny_model("qwen3", "gguf-quant") if device == "cpu" else decisive_model()
+
+
+@pytest.fixture(scope="module")
+def server(device, model, tmp_path_factory):
+    options = ["--device", device, "--stages", 2, "--numa-nodes", numa_layout(2), "--hang-timeout", 5]
     options += ["--chunk-size", 16, "--cache-dir", tmp_path_factory.mktemp("cache")]
-    with Server(tiny_model("qwen3", "gguf-quant").path, *options) as server:
+    options += ["--gpu-expert-cache", "25%", "--kv-tokens", "16k"] * (device == "cuda")
+    with Server(model.path, *options) as server:
         yield server.wait_until_ready()
 
 
 @pytest.fixture(scope="module", params=SHAPES)
-def phase(request, server):
-    requests = varied_requests(tiny_model("qwen3", "gguf-quant"), 8, *SHAPES[request.param])
+def phase(request, server, model):
+    requests = varied_requests(model, 8, *SHAPES[request.param])
     return lambda: getattr(Streams(server, requests), f"in_{request.param}")(), Streams(server, requests).result()
 
 

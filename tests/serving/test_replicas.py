@@ -159,3 +159,13 @@ def test_a_missing_node_is_waited_for_and_a_lost_one_is_made_up_for(model):
         cluster.lose_node(1)
         assert streams.result() == alone(model, requests)
         assert [*map(cluster.node_of, cluster.processes("ShardActor"))] == [2]
+
+        # With no node to spare, the router still knows the limits, and holds a request only for so long.
+        context_length = cluster.stats()["context_length"]
+        cluster.lose_node(2)
+        wait_until(lambda: "is to run on 2 nodes" in str(cluster.health()))
+        with pytest.raises(openai.BadRequestError, match=f"maximum context length is {context_length}"):
+            cluster.client.completions.create(model="any", prompt=[1] * (context_length + 1))
+        with pytest.raises(openai.InternalServerError, match=r"loading the model.*is to run on 2 nodes") as refusal:
+            cluster.client.completions.create(model="any", prompt=[1])
+        assert refusal.value.status_code == 503

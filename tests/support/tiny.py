@@ -294,6 +294,16 @@ def tiny_model(family, form):
 
 
 @functools.cache
+def decisive_model():
+    """Each token has one successor by a wide margin, so rounding, which on a GPU varies, cannot change an answer."""
+    config, path = _CONFIGS["qwen3"], _scratch() / "tiny-decisive"
+    tensors = _random_checkpoint(config, np.random.default_rng(0))
+    tensors["lm_head.weight"] = np.roll(tensors["model.embed_tokens.weight"], 1, axis=0)
+    tensors = _write_folder(path, "qwen3", config, tensors)
+    return TinyModel(path, config, convert.transformers_model(config, tensors))
+
+
+@functools.cache
 def _scratch():
     folder = tempfile.mkdtemp(prefix="ktray-tiny-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
