@@ -66,12 +66,15 @@ def make_offers(
 
     with_gpus = [node for node in usable if gpus_of(node)]
     leaders = with_gpus or [node for node in usable if _role(node) != "experts"]
+    # Nodes with many GPUs take the replicas that those with few cannot.
+    crowd = next((n for n in range(replicas + 1) if sum(min(n, gpus_of(node)) for node in with_gpus) >= replicas), 0)
     offers, busy, names = [], [], _names(nodes)
     for node in usable:
         total, left, name = node["Resources"], free.get(node["NodeID"], {}), names[node["NodeID"]]
         # Every replica needs a node for its stages, and may need one of the others for its experts.
         alike = len(leaders) if node in leaders else len(usable) - len(leaders)
-        sharers = min(replicas, math.ceil(max(replicas / alike, replicas * (settings.nodes or 1) / len(usable))))
+        even = math.ceil(max(replicas / alike, replicas * (settings.nodes or 1) / len(usable)))
+        sharers = min(replicas, max(even, min(crowd, gpus_of(node))))
         share = math.floor(100 * total["CPU"] / sharers) / 100
         cpus = min(share, left.get("CPU", 0))
         gpu_share = min(max(1, gpus_of(node) // sharers), gpus_of(node))

@@ -30,6 +30,9 @@ def plan_cores(settings: Settings, hardware: Hardware, gpu_stages: int, has_stag
         if clashes := hardware.taken_cpus.intersection(cpu for node in nodes for cpu in node):
             return _unbound(alone, f"--numa-nodes names CPUs that other deployments have ({format_ranges(clashes)})")
         return alone
+    if not hardware.owns_cpus:  # every such container would choose the same, and claims do not reach between them
+        cause = "this container has a CPU quota and no cores of its own (docker run --cpuset-cpus)"
+        return replace(alone, binds=False, notes=(f"{cause}, so threads run unpinned", *alone.notes))
     if free == hardware.cpus:
         return alone
     if not free:

@@ -56,6 +56,7 @@ class Hardware:
     taken_cpus: frozenset[int] = frozenset()  # that other deployments have pinned threads to
     siblings: frozenset[tuple[int, ...]] = frozenset()  # the CPUs of each core that has several, allowed or not
     network: Network = Network()
+    owns_cpus: bool = True  # unlike a container that has only a quota on them
 
     @property
     def cpus(self) -> frozenset[int]:
@@ -98,17 +99,18 @@ def probe_hardware(sys: Path = Path("/sys")) -> Hardware:
     nodes = sorted(filter(None, folders))
     totals = [re.search(r"MemTotal:\s*(\d+) kB", _read(folders[node] / "meminfo")) for node in nodes]
     cores = {parse_cpu_list(_read(file)) for file in sys.glob("devices/system/cpu/cpu*/topology/thread_siblings_list")}
-    memory = _memory_limit(sys / "fs/cgroup")
+    memory, quota = _memory_limit(sys / "fs/cgroup"), _cpu_quota(sys / "fs/cgroup")
     return Hardware(
         numa_nodes=tuple(nodes) or (tuple(sorted(allowed)),),
         memory_bytes=memory,
         gpus=probe_gpus(),
         second_threads=frozenset(cpu for core in cores for cpu in sorted(allowed.intersection(core))[1:]),
-        cpu_quota=_cpu_quota(sys / "fs/cgroup"),
+        cpu_quota=quota,
         node_bytes=tuple(int(total[1]) << 10 for total in totals if total) if all(totals) else (),
         pinned_limit=memory // 2 if "microsoft" in os.uname().release.lower() else None,  # what WSL2 allows
         available_bytes=psutil.virtual_memory().available,
         siblings=frozenset(core for core in cores if len(core) > 1),
+        owns_cpus=not quota or quota >= len(allowed),
     )
 
 

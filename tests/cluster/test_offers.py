@@ -40,6 +40,12 @@ def test_replicas_divide_a_node_only_if_they_outnumber_those_with_gpus():
     assert shares(offers_of([nodes[0], node("c")], 2))["a"] == (16, 2)
 
 
+def test_a_node_with_many_gpus_takes_the_replicas_that_one_with_few_cannot():
+    nodes = [node("a", 30, gpus=4), node("b", gpus=1)]
+    assert shares(offers_of(nodes, 2))["a"] == (30, 4)
+    assert shares(offers_of(nodes, 4))["a"] == (10, 1)
+
+
 def test_hardware_is_cut_down_to_the_offer():
     cards = tuple(Gpu(f"GPU-{i}", "card", free * GIB) for i, free in enumerate([2, 23, 24, 1]))
     whole = Hardware((tuple(range(32)),), 256 * GIB, cards)

@@ -21,7 +21,10 @@ def test_topology_is_cut_to_the_allowed_cpus_and_the_cgroup(tmp_path, monkeypatc
     hardware = probe_hardware(tmp_path)
     assert hardware.numa_nodes == ((0, 4), (2, 7))
     assert (hardware.second_threads, hardware.cpu_quota, hardware.memory_bytes) == ({4}, 2, 1 << 20)
+    assert not hardware.owns_cpus
     assert replace(hardware, taken_cpus=frozenset({0, 3})).free_cpus == {2}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4})
+    assert probe_hardware(tmp_path).owns_cpus
 
 
 def test_a_machine_without_sysfs_is_one_node(tmp_path):

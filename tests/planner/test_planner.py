@@ -160,6 +160,14 @@ def test_threads_go_to_whole_cores_evenly_over_nodes(hardware, options, gpus, sh
     assert ([*map(set, cores.shards)], cores.shared) == (shards, shared)
 
 
+def test_a_container_with_only_a_quota_pins_no_thread_unless_it_is_told_where():
+    hardware = Hardware((tuple(range(64)),), GIB, cpu_quota=14, owns_cpus=False)
+    cores = plan_cores(Settings(model="any"), hardware, 1)
+    assert (cores.threads, cores.binds) == (12, False)
+    assert "--cpuset-cpus" in cores.notes[0]
+    assert plan_cores(Settings(model="any", numa_nodes="0-11"), hardware, 1).binds
+
+
 @pytest.mark.parametrize(
     ("cpus", "quota", "gpus", "idlers"),
     [(4, None, 0, True), (4, 4, 0, True), (4, 2, 0, False), (1, None, 0, False), (4, None, 1, False)],
