@@ -62,8 +62,11 @@ RUN apt-get update \
     && pip install "torch==${TORCH}"
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install "torch==${TORCH}" "$(echo /wheels/*.whl)[cuda]"
-# `utility` brings nvidia-smi, by which ktray finds the GPUs.
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# `utility` brings nvidia-smi, by which ktray finds the GPUs. Some device plugins, such as GKE's, mount the driver
+# under /usr/local/nvidia and leave the paths to the image.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PATH=${PATH}:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 1000:1000
 
 
