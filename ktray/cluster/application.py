@@ -47,7 +47,9 @@ def _engine_options(settings: Settings) -> dict[str, Any]:
     """A request counts as ongoing while it queues in the engine, so more than a batch of them means a queue."""
     period = 2 if settings.most_replicas > 1 else 3600
     routing: dict[str, Any] = {"request_router_class": ReplicaChooser, "request_routing_stats_period_s": period}
-    options = {"health_check_period_s": 2, "request_router_config": RequestRouterConfig(**routing)}
+    options: dict[str, Any] = {"health_check_period_s": 2, "request_router_config": RequestRouterConfig(**routing)}
+    # A new replica may need what any old one holds, and Serve would stop none while it waits for that.
+    options["rolling_update_percentage"] = 1.0
     if settings.most_replicas == settings.replicas:
         return options | {"num_replicas": settings.replicas}
     bounds = {"min_replicas": settings.replicas, "max_replicas": settings.most_replicas}

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
@@ -15,8 +17,9 @@ from ktray.cluster.reporter import Reporter
 from ktray.cluster.shard_actor import ShardActor, ShardWork, shard_options
 from ktray.cluster.stage_actor import StageActor, stage_options
 from ktray.cluster.wiring import Wiring
-from ktray.errors import UnavailableError
+from ktray.errors import KtrayError, UnavailableError
 from ktray.experts.slices import SliceFile
+from ktray.kvcache.disk.weights import WeightFiles
 from ktray.messages.pages import Held
 from ktray.messages.progress import Note, Progress
 from ktray.messages.rates import Rates, slowest, together
@@ -24,6 +27,10 @@ from ktray.scheduler.driver import Workers
 from ktray.scheduler.metrics import Metrics
 
 MANAGER = "the KV-cache manager"
+
+
+class MustReload(KtrayError):
+    """Replacing actors cannot mend it, so the replica ends, and Serve plans another."""
 
 
 class Crew:
@@ -39,6 +46,8 @@ class Crew:
         self._watchers: dict[Member, asyncio.Task[None]] = {}
         self._runs: dict[Member, asyncio.Task[None]] = {}
         self._slices: dict[int, SliceFile | None] = {}  # of shards that have copies, if their agent keeps them
+        self._weights: list[WeightFiles] = []  # on each host, as they were before the first load
+        self._load_seconds = math.inf  # for each call that loads; nothing is known of the first load's pace
         self._has_kv = False
         self._epoch = 0
         for host, site in enumerate(placement.sites):
@@ -59,12 +68,16 @@ class Crew:
 
     async def assemble(self, held: list[Held]) -> Workers:
         """At first, and after `rest`. `held` stays cached unless a stage was lost."""
-        plan = self._plan
+        plan, start = self._plan, time.monotonic()
+        if not self._weights:
+            sites = self._placement.sites
+            self._weights = await all_of(*(site.agent.call("weight_files", site.model_path) for site in sites))
         await self._start_missing()
         for index, stage in enumerate(self.stages):
             await stage.call("connect_shards", [self.shards[shard].actor for shard in plan.shards_of(index)])
         new = [stage for stage in self.stages if not stage.is_loaded]
-        await all_of(*(stage.vital("load", self._report) for stage in new), *map(self._load_experts, self._hosts()))
+        loads = (self._load(stage, "load", self._report) for stage in new)
+        await all_of(*loads, *map(self._load_experts, self._hosts()))
         measured = [self.rates or await self._measure_shards()]
         slices = await all_of(*(shard.vital("serve") for shard in self.shards))
         for index, (shard, file) in enumerate(zip(self.shards, slices, strict=True)):
@@ -74,8 +87,10 @@ class Crew:
                     self._slices[index] = await self.agents[shard.host].call("keep", file)
         for stage in new:  # one at a time, because each measures the shards
             own = [slices[shard] for shard in plan.shards_of(self.stages.index(stage))]
-            measured.append(await stage.vital("attach_experts", own, self._report))
+            measured.append(await self._load(stage, "attach_experts", own, self._report))
             stage.is_loaded = True
+        if not self.rates:
+            self._load_seconds = plan.settings.step_timeout + time.monotonic() - start
         self.rates = slowest(measured)
 
         self._epoch += 1
@@ -125,9 +140,8 @@ class Crew:
 
         if plan.has_disk_tier and not self.disk:
             # As they are before the stages load them. A disk actor that restarts must not take newer ones for those.
-            weights = await self.agents[0].call("weight_files", placement.sites[0].model_path)
             options = DISK_OPTIONS | placement.inside(0)
-            self.disk = Member(DISK, DiskActor, 0, placement.plan_on(0), weights, self._report, **options)
+            self.disk = Member(DISK, DiskActor, 0, placement.plan_on(0), self._weights[0], self._report, **options)
         start(MANAGER, KVCacheManager, 0)
         for index, stage in enumerate(plan.stages):
             start(f"stage {index}", StageActor, stage.host, index, **stage_options(plan))
@@ -135,11 +149,31 @@ class Crew:
             start(f"expert shard {index}", ShardActor, shard.host, index, **shard_options(plan))
         for member, process in zip(started, await all_of(*(each.vital("process") for each in started)), strict=True):
             member.process = process
+        if self.rates and any(member.kind in (StageActor, ShardActor) for member in started):
+            await self._check_weights()
         new = ((index, shard) for index, shard in enumerate(self.shards) if not shard.is_loaded)
-        await all_of(*(shard.vital("open", self._slices.get(index)) for index, shard in new))
+        await all_of(*(self._load(shard, "open", self._slices.get(index)) for index, shard in new))
         if self.disk and not self.disk.is_loaded:
             await self.disk.call("__ray_ready__")
             self.disk.is_loaded = True
+
+    async def _check_weights(self) -> None:
+        """A successor must not load other weights than the survivors hold."""
+        for agent, files in zip(self.agents, self._weights, strict=True):
+            if path := await self._load(agent, "changed", files):
+                raise MustReload(f"{path} has changed")
+
+    async def _load(self, member: Member, method: str, *arguments: Any) -> Any:
+        """One that hangs on a disk or a GPU would go on answering pings."""
+        call = asyncio.ensure_future(member.vital(method, *arguments))
+        try:
+            if not await finishes(call, self._load_seconds):
+                cause = f"{member.name} did not load within {self._load_seconds:.0f} s (--step-timeout)"
+                member.fault = member.fault or cause
+                self._kill(member)
+            return await call
+        finally:
+            call.cancel()
 
     def _streaming_from(self, broken: list[Member]) -> Iterator[Member]:
         """The stages that map copies which no successor can inherit. Two sets of them might not fit the host."""
@@ -162,9 +196,10 @@ class Crew:
             if not self.rates and (fault := next(filter(None, (each.fault for each in self.members.values())), None)):
                 raise UnavailableError(fault)
             for first in range(0, plan.model.routing.experts, step):
+                part = slice(first, first + step)
                 for method in ("add_experts", "drop_file_pages"):
-                    await all_of(*(shard.vital(method, layer, slice(first, first + step)) for shard in shards))
-            await all_of(*(shard.vital("finish_layer", layer) for shard in shards))
+                    await all_of(*(self._load(shard, method, layer, part) for shard in shards))
+            await all_of(*(self._load(shard, "finish_layer", layer) for shard in shards))
             self._report(Progress(task, done / len(layers)))
         for shard in shards:
             shard.is_loaded = True

@@ -12,7 +12,7 @@ from ray import serve
 from ktray.cluster.board import Board
 from ktray.cluster.replica import Replica
 from ktray.cluster.reporter import Reporter
-from ktray.errors import RequestError
+from ktray.errors import RequestError, UnavailableError
 from ktray.messages.generation import EngineLimits, Health, Output, Request
 from ktray.planner.outline import outline
 from ktray.planner.work import Work
@@ -27,16 +27,17 @@ class EngineDeployment:
     async def __init__(self, settings: Settings, replicas: int, report: Reporter) -> None:  # type: ignore[misc]
         """`replicas` counts those of all the endpoint's models, which share the cluster."""
         context = serve.get_replica_context()
-        self._rank = rank = context.rank.rank
-        label = report.label + f"replica {rank}: " * (settings.most_replicas > 1)
+        label = report.label + f"replica {_rank()}: " * (settings.most_replicas > 1)
         report = replace(report, board=Board(context.app_name, context.deployment), label=label)
         with report.starting("the engine"):
-            replica = Replica(settings, report, replicas, rank, ray.get_runtime_context().current_actor)
+            replica = Replica(settings, report, replicas, ray.get_runtime_context().current_actor)
             await replica.start()
         self._replica, self._engine, self._plan = replica, replica.engine, replica.plan
 
-    async def generate(self, request: Request, ticket: None = None) -> AsyncGenerator[Output, None]:
-        """The router may have gone by the limits of another replica, which had more memory."""
+    async def generate(self, request: Request, model: str, ticket: None = None) -> AsyncGenerator[Output, None]:
+        """The router may be of another deploy, or have gone by the limits of a replica that had more memory."""
+        if model != self._plan.settings.model:
+            raise UnavailableError("the deployment is changing to another model")
         room = self._plan.context_length - len(request.prompt)
         if room <= len(request.answered):
             raise RequestError(f"This model's maximum context length is now {self._plan.context_length} tokens.")
@@ -45,15 +46,15 @@ class EngineDeployment:
             async for output in outputs:
                 yield output
 
-    async def status(self) -> tuple[Health, EngineLimits]:
+    async def status(self) -> tuple[str, Health, EngineLimits]:
         assert self._replica
-        return self._replica.health, self._limits()
+        return self._plan.settings.model, self._replica.health, self._limits()
 
     async def stats(self) -> dict[str, Any]:
         assert self._replica
         assert self._replica.crew.rates
         others = {
-            "rank": self._rank,
+            "rank": _rank(),
             "restarts": self._replica.restarts,
             "rates": asdict(self._replica.crew.rates),
             "work": asdict(Work.of(self._plan)),
@@ -62,7 +63,7 @@ class EngineDeployment:
         return asdict(await self._replica.stats()) | asdict(self._limits()) | others
 
     async def metrics(self) -> list[Metric]:
-        return self._engine.metrics.collect()
+        return self._engine.metrics.collect(_rank())
 
     async def check_health(self) -> None:
         """Serve calls this and the next, and replaces a replica that keeps failing this one."""
@@ -77,3 +78,8 @@ class EngineDeployment:
     def __del__(self) -> None:
         if self._replica:
             self._replica.close()
+
+
+def _rank() -> int:
+    """Serve numbers the replicas anew when it removes one."""
+    return serve.get_replica_context().rank.rank

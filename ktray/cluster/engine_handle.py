@@ -18,6 +18,7 @@ from ktray.cluster.board import Board
 from ktray.cluster.failures import explain
 from ktray.errors import RequestError, UnavailableError
 from ktray.messages.generation import EngineLimits, Health, Output, Request
+from ktray.settings import Settings
 
 _ANSWER_SECONDS = 4  # for a replica to say how it is
 _STATS_SECONDS = 60  # a busy GPU may be slow to say what it holds
@@ -35,8 +36,8 @@ class _ReplicaGone(UnavailableError):
 class EngineHandle:
     """An `EngineClient`."""
 
-    def __init__(self, handle: DeploymentHandle[Any], model_name: str) -> None:
-        self._handle, self._name = handle, model_name
+    def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
+        self._handle, self._name, self._model = handle, settings.served_name, settings.model
         self._generate = handle.options(method_name="generate", stream=True)
         self._board, self._balancer = Board(handle.app_name, handle.deployment_name), Balancer()
         self._limits: EngineLimits | None = None
@@ -92,7 +93,7 @@ class EngineHandle:
 
     async def _from_one_replica(self, request: Request, seconds: float) -> AsyncGenerator[Output, None]:
         ticket = Ticket(self._balancer, request)
-        outputs: Any = self._generate.remote(request, ticket=ticket)
+        outputs: Any = self._generate.remote(request, self._model, ticket=ticket)
         finished = False
         try:
             output = await self._first_of(outputs, ticket, seconds)
@@ -132,7 +133,8 @@ class EngineHandle:
         return self._survey
 
     async def _ask_health(self) -> Health:
-        answers: list[tuple[Health, EngineLimits]] = await self._ask_all("status", _ANSWER_SECONDS)
+        statuses: list[tuple[str, Health, EngineLimits]] = await self._ask_all("status", _ANSWER_SECONDS)
+        answers = [(health, limits) for model, health, limits in statuses if model == self._model]
         serving = [(health, limits) for health, limits in answers if health.replicas]
         if not serving:
             loading = [health for health, _ in answers if health.status == "loading"]

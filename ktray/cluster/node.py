@@ -63,6 +63,9 @@ class NodeActor(Watched):
     def weight_files(self, model: Path) -> WeightFiles:
         return WeightFiles(model)
 
+    def changed(self, files: WeightFiles) -> Path | None:
+        return files.changed()
+
     def taken(self, cpus: Iterable[int]) -> frozenset[int]:
         return self._claims.taken(cpus)
 

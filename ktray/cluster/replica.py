@@ -6,7 +6,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from ktray.cluster.crew import Crew
+from ktray.cluster.crew import Crew, MustReload
 from ktray.cluster.member import TICK_SECONDS, all_of, finishes
 from ktray.cluster.placement import place
 from ktray.cluster.reporter import Reporter
@@ -23,16 +23,10 @@ _FORGIVING_SECONDS = 600  # without a failure, after which earlier ones no longe
 _ENGINE_PATIENCE = 2  # times an actor's, since losing the engine costs a whole load
 
 
-class _NodeLost(UnavailableError):
-    """No actor can be replaced there, so the replica ends, and Serve plans another."""
-
-
 class Replica:
-    def __init__(
-        self, settings: Settings, report: Reporter, replicas: int = 1, rank: int = 0, actor: Any = None
-    ) -> None:
+    def __init__(self, settings: Settings, report: Reporter, replicas: int = 1, actor: Any = None) -> None:
         """It shares the cluster with so many `replicas`, itself included. `actor` is the one that it runs in."""
-        self._settings, self._report, self._replicas, self._rank, self._actor = settings, report, replicas, rank, actor
+        self._settings, self._report, self._replicas, self._actor = settings, report, replicas, actor
         self.health = Health("loading")
         self.restarts = 0
         self._interrupted = asyncio.Event()
@@ -50,7 +44,7 @@ class Replica:
         self._report.clear()
         for text in (plan.summary(), *plan.notes):
             self._report(Note(text))
-        self.engine = Engine(plan, self._rank, self._interrupt)
+        self.engine = Engine(plan, self._interrupt)
         self.crew = Crew(self._placement, self.engine.metrics, self._report, self._interrupt)
         try:
             await self._while_nodes_live(self._resume())
@@ -95,7 +89,7 @@ class Replica:
             while True:
                 await self._time_steps()
                 await self._while_nodes_live(self._recover())
-        except _NodeLost as error:
+        except MustReload as error:
             self._end(Health("loading", 0, f"{error}, so the model is being loaded again"))
         except Exception as error:
             self._end(Health("failed", 0, str(error) if isinstance(error, KtrayError) else repr(error)))
@@ -143,7 +137,7 @@ class Replica:
                 if is_done and not task.exception():
                     return task.result()
                 if (node := await asyncio.to_thread(self._placement.lost_node)) is not None:
-                    raise _NodeLost(f"the node {node} was lost")
+                    raise MustReload(f"the node {node} was lost")
                 if is_done:
                     return task.result()
         finally:

@@ -35,7 +35,7 @@ class Router:
             key, served = key or ApiKey.find(None, models[0].api_key_file), []
             for settings, engine in zip(models, engines, strict=True):
                 codec = load_codec(locate_model(settings.model, weights=False), settings)
-                served.append(ServedModel(EngineHandle(engine, settings.served_name), codec, settings))
+                served.append(ServedModel(EngineHandle(engine, settings), codec, settings))
             self._app = create_app(served, key)
         client = _get_global_client()
         if client and not key and not is_loopback(host := client.http_config.host or ""):

@@ -27,7 +27,7 @@ _MAX_STREAM_INTERVAL = 0.25
 class Engine:
     """Requests wait until `start`, and again from `suspend` to the next `start`. After `fail` it stays failed."""
 
-    def __init__(self, plan: DeploymentPlan, rank: int = 0, interrupted: Callable[[str], None] | None = None) -> None:
+    def __init__(self, plan: DeploymentPlan, interrupted: Callable[[str], None] | None = None) -> None:
         """`interrupted` is told why the workers cannot go on. It calls `suspend`, or by default `fail`."""
         self._plan, self._interrupted = plan, interrupted or self.fail
         self._pacer = Pacer(plan.model.layers, plan.host_expert_layers, plan.settings.max_stall)
@@ -40,7 +40,7 @@ class Engine:
         self._has_sampled = False  # since the last of those
         self._decode_steps = self._decode_tokens = self._preemptions = 0
         self._decode_cost = StepCost()
-        self.metrics = metrics = Metrics(plan.settings.served_name, rank)
+        self.metrics = metrics = Metrics(plan.settings.served_name)
         metrics.gauge("num_requests_running", "Requests that have pages.", lambda: self.stats(0).running)
         metrics.gauge("num_requests_waiting", "Requests that wait for them.", lambda: self.stats(0).waiting)
         metrics.gauge(

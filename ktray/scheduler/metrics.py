@@ -14,8 +14,8 @@ _WAIT_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 1
 
 
 class Metrics:
-    def __init__(self, model_name: str, engine: int) -> None:
-        self._labels, self._registry = {"model_name": model_name, "engine": str(engine)}, CollectorRegistry()
+    def __init__(self, model_name: str) -> None:
+        self._model_name, self._registry = model_name, CollectorRegistry()
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"ktray:{name}_seconds", meaning, buckets=buckets, registry=self._registry)
@@ -65,9 +65,10 @@ class Metrics:
             self._finished.labels(sequence.finish_reason).inc()
             self._latency.observe(now - sequence.arrived_at)
 
-    def collect(self) -> list[Metric]:
+    def collect(self, engine: int) -> list[Metric]:
+        labels = {"model_name": self._model_name, "engine": str(engine)}
         families = [*self._registry.collect()]
         for family in families:
             kept = (sample for sample in family.samples if not sample.name.endswith("_created"))
-            family.samples = [sample._replace(labels=self._labels | sample.labels) for sample in kept]
+            family.samples = [sample._replace(labels=labels | sample.labels) for sample in kept]
         return families

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import threading
 from dataclasses import replace
@@ -118,6 +119,31 @@ def test_on_one_node_mailboxes_and_calls_give_the_same_until_the_replica_gives_u
 
     for request, tokens in zip(2 * requests, asyncio.run(scenario()), strict=True):
         assert_greedy(model, request, tokens, tolerance(device, "safetensors"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "status", "cause"),
+    [
+        ("model-00002-of-00004.safetensors", "loading", "00004.safetensors has changed, so the model is being loaded"),
+        ("config.json", "failed", r"stage 1 did not load within \d+ s.*given up after 1 restarts"),
+    ],
+)
+def test_a_successor_neither_loads_other_weights_nor_hangs_for_ever(tmp_path, file, status, cause):
+    """Opening a pipe blocks, as a stalled mount does."""
+    model = tiny_model("qwen3", "safetensors")
+    model = replace(model, path=shutil.copytree(model.path, tmp_path / "model"))
+
+    async def scenario():
+        async with started(model, device="cpu", step_timeout=10, max_restarts=1) as replica:
+            os.mkfifo(tmp_path / "pipe")
+            (tmp_path / "pipe").rename(model.path / file)
+            ray.kill(replica.crew.stages[1].actor)
+            with pytest.raises(UnavailableError, match=cause):
+                await generate_all(replica.engine, greedy_requests(model, [3], 2))
+            assert replica.health.status == status
+
+    asyncio.run(scenario())
 
 
 def poison(actor):

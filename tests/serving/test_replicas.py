@@ -1,6 +1,8 @@
 """Replicas, models, redeploys and lost nodes, on one cluster that `serve deploy` changes from test to test."""
 
+import contextlib
 import time
+from functools import partial
 
 import openai
 import pytest
@@ -93,6 +95,7 @@ def test_a_queue_adds_a_replica_and_idleness_removes_it(cluster, model):
 
     wait_until(is_doubled, 300)
     wait_until(lambda: len(cluster.processes("StageActor")) == 1)
+    wait_until(lambda: {s.labels["engine"] for s in cluster.samples() if "engine" in s.labels} == {"0"})
 
 
 def test_a_redeploy_and_a_removal_let_running_streams_finish(cluster, model):
@@ -118,6 +121,25 @@ def test_a_redeploy_and_a_removal_let_running_streams_finish(cluster, model):
     wait_until(lambda: cluster.status()["status"] == "RUNNING")
     assert (cluster.stats()["context_length"], cluster.metric("resumed_requests_total")) == (5000, 0)
     drains(lambda: cluster.submit({"applications": []}), lambda: not is_healthy(cluster.url))
+
+
+def test_a_redeploy_may_change_the_replicas_and_the_model_and_no_answer_mixes_two(cluster, model):
+    models = {"first": model, "second": tiny_model("granite", "gguf-quant")}
+    (request,) = varied_requests(models["second"], 1, 20, 8)
+    expected = {name: alone(each, [request])[0] for name, each in models.items()}
+
+    def answers_as(name, replicas):
+        with contextlib.suppress(openai.InternalServerError, openai.NotFoundError):
+            options = {"max_tokens": 8, "temperature": 0, "extra_body": {"return_token_ids": True}}
+            reply = cluster.client.completions.create(model="any", prompt=request.prompt, **options)
+            assert reply.choices[0].token_ids == expected[reply.model]
+            return reply.model == name and cluster.metric("replicas_ready") == replicas
+
+    cluster.deploy(application(model=str(model.path), model_name="first"))
+    for name, replicas in [("first", 2), ("second", 1)]:
+        cluster.submit(application(model=str(models[name].path), model_name=name, replicas=replicas))
+        wait_until(partial(answers_as, name, replicas), 300)
+    wait_until(lambda: cluster.status()["status"] == "RUNNING")
 
 
 def test_a_replica_that_gives_up_is_a_clear_503_and_then_replaced(cluster, model):
