@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
@@ -127,9 +128,10 @@ class EngineHandle:
             first.cancel()
 
     def _start_survey(self) -> asyncio.Future[Health]:
-        """All who ask meanwhile share one."""
+        """All who ask meanwhile share one, so it is kept out of the context that the first one's disconnect cancels."""
         if self._survey is None or self._survey.done():
-            self._survey, self._surveyed_at = asyncio.ensure_future(self._ask_health()), time.monotonic()
+            self._survey = asyncio.create_task(self._ask_health(), context=contextvars.Context())
+            self._surveyed_at = time.monotonic()
         return self._survey
 
     async def _ask_health(self) -> Health:

@@ -5,6 +5,7 @@ preemptions, since no position is sampled twice. After a failure it is opened ag
 """
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -29,7 +30,8 @@ class GuideKeeper:
         self._endings: dict[Sequence, asyncio.Event] = {}  # of those that have a place
 
     def add(self, sequence: Sequence) -> None:
-        task = self._tasks[sequence] = asyncio.create_task(self._keep(sequence))
+        """Its task must not have the request's context, since a disconnect cancels every call made in that."""
+        task = self._tasks[sequence] = asyncio.create_task(self._keep(sequence), context=contextvars.Context())
         task.add_done_callback(lambda _: self._tasks.pop(sequence))
 
     def remove(self, sequence: Sequence) -> None:

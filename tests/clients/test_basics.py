@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import time
 
 import openai
 import pytest
@@ -91,3 +92,15 @@ def test_a_disconnect_frees_prompts_that_are_queued_or_half_computed(server, str
     connection.close()
     server.wait_until_idle()
     assert 16 * (server.stats()["cache"]["on_device"] - before) < 4000
+
+
+def test_a_disconnect_does_not_cancel_the_engines_own_calls(server):
+    """Ray cancels all that a request's task has called, and a guide is opened and closed by calls to a stage."""
+    for turn in range(12):
+        fields = {"response_format": {"type": "json_object"}, "presence_penalty": 0.1, "n": 4}
+        connection = begin(server, prompt="Once", max_tokens=4000, stream=True, **fields)
+        wait_until(lambda: server.stats()["running"])
+        time.sleep(0.03 * turn)
+        connection.close()
+        server.wait_until_idle()
+    assert server.stats()["restarts"] == 0

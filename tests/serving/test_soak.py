@@ -9,12 +9,14 @@ import statistics
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
+from ktray.messages.generation import Steering
 from tests.support.server import Server
 from tests.support.streams import stream_of, varied_requests
 from tests.support.tiny import tiny_model
@@ -47,6 +49,7 @@ def test_answers_stay_the_same_and_nothing_leaks():
     model, shapes = tiny_model("qwen3", "gguf-quant"), random.Random(0)
     lengths = [(shapes.choice([1, 20, 150, 900]), shapes.choice([1, 30, 200])) for _ in range(12)]
     requests = [request for shape in lengths for request in varied_requests(model, 2, *shape)]
+    requests += [replace(request, steering=Steering(presence_penalty=0.5)) for request in requests[::3]]
 
     def client(seed):
         rng, counts = random.Random(seed), Counter()

@@ -21,6 +21,7 @@ def stream_of(client, request, salt="", model="any"):
         max_tokens=request.max_tokens,
         temperature=request.sampling.temperature,
         seed=request.sampling.seed,
+        presence_penalty=request.steering.presence_penalty,
         stream=True,
         extra_body={"return_token_ids": True, "ignore_eos": True, "cache_salt": salt},
     )
