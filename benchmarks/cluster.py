@@ -19,7 +19,7 @@ from ktray.cli.bench.measure import Workload, measure
 from ktray.messages.generation import Request
 from ktray.models.model import Model
 from tests.support.ray_cluster import application, started_cluster
-from tests.support.server import Endpoint, Server, wait_until
+from tests.support.server import Endpoint, Server, is_gone, wait_until
 from tests.support.streams import stream_of
 
 # The roles of the nodes, and the stages.
@@ -49,8 +49,11 @@ def recovery(model: Path, options: list[str], tokens: int) -> None:
     with Server(model, "--no-log-requests", *options) as server:
         server.wait_until_ready()
         for title, how in itertools.product(VICTIMS, (signal.SIGKILL, signal.SIGSTOP)):
-            seconds = silence(server, tokens, partial(server.processes(title)[0].send_signal, how))
+            victim = server.processes(title)[0]
+            seconds = silence(server, tokens, partial(victim.send_signal, how))
             print(f"{title} {how.name}: {seconds:.1f} s", flush=True)
+            wait_until(partial(is_gone, victim))  # the streams may have ended before it was missed
+            wait_until(lambda: server.health().get("status") == "ok")
 
 
 def node(model: Path, tokens: int) -> None:
