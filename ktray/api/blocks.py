@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ktray.api.body import json_object
 from ktray.chat.conversation import CallArguments, CallStart, Part, Thought
 
 Kind = Literal["thought", "content", "call"]
@@ -21,6 +22,10 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def is_unfinished_call(self) -> bool:
+        return self.kind == "call" and json_object(self.text) is None
 
 
 Change = tuple[Literal["open", "grow", "close"], Block]  # what a block grew by is its last piece

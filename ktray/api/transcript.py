@@ -67,7 +67,7 @@ class Transcript:
             text = _BILLING_LINE.sub("", text)
             if not text:
                 return
-        else:
+        elif role != "assistant":  # which as the last message is only the beginning of the answer
             # Only what the user has just sent is refused. Anything older would be resent, and refused, for ever.
             # Where a tool's result cannot hold an image, agents put that in a user's message right after it.
             is_own = role == "user" and not (self._messages and self._messages[-1].role == "tool")

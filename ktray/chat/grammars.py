@@ -31,6 +31,8 @@ class Grammars:
         if cause := excess(schema) or fault(grammar, self._tokenizer):
             if "retriev" in cause:
                 cause = "a $ref points outside it, and none is fetched; put what it names under $defs"
+            elif "coerce_one_of" in cause:
+                cause = "the branches of a oneOf may overlap; use anyOf"
             raise TextError(f"the JSON schema cannot be enforced: {cause}", "schema")
         return grammar
 

@@ -74,6 +74,13 @@ def test_a_call_that_is_cut_short_is_no_tool_use(agent):
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
 
 
+def test_a_damaged_call_is_no_tool_use(agent):
+    agent.says('<tool_call>{"name": "weather", "arguments": {"city": "say "hi" twice"}}</tool_call>')
+    message = create(agent, tools=TOOLS)
+    assert "".join(block.text for block in message.content).startswith('{"city": "say "hi" twice"}')
+    assert message.stop_reason == streamed(agent, tools=TOOLS).stop_reason == "end_turn"
+
+
 def test_arguments_that_python_cannot_write_again_are_kept(agent):
     agent.says('<tool_call>{"name": "weather", "arguments": {"city": "\\ud83d", "far": 1e999}}</tool_call>')
     assert create(agent, tools=TOOLS).content[0].input == {"city": "\ud83d", "far": "1e999"}
@@ -121,8 +128,9 @@ def test_a_last_message_from_the_assistant_is_continued(agent):
 
 
 def test_an_image_is_refused_from_the_user_and_a_placeholder_from_a_tool(agent):
-    with pytest.raises(anthropic.BadRequestError, match="image is not supported"):
-        create(agent, [{"role": "user", "content": [IMAGE]}])
+    for beginning in ([], [{"role": "assistant", "content": "It shows"}]):
+        with pytest.raises(anthropic.BadRequestError, match="image is not supported"):
+            create(agent, [{"role": "user", "content": [IMAGE]}, *beginning])
     create(
         agent,
         [*ASK, {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": [IMAGE]}, IMAGE]}],

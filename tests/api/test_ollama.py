@@ -53,7 +53,7 @@ def test_generate_uses_the_template_unless_it_is_raw(agent, stream):
 
 
 def test_options_think_and_format_reach_the_engine(agent):
-    options = {"temperature": 0.5, "top_k": 9, "seed": 3, "repeat_penalty": 1.1, "num_predict": 7, "num_ctx": 2048}
+    options = {"temperature": 0.5, "top_k": 9.0, "seed": 3, "repeat_penalty": 1.1, "num_predict": 7, "num_ctx": 2048}
     agent.ollama.chat("m", ASK, options=options, think="low", format=CITY)
     request, steering = agent.engine.request, agent.engine.request.steering
     assert (request.sampling, request.max_tokens) == (Sampling(0.5, 9, 1.0, 3), 7)

@@ -38,7 +38,11 @@ def streamed(server, **fields):
     for item in response.output:
         text = "".join(event.delta for event in events if event.type.endswith(".delta") and event.item_id == item.id)
         assert text == (
-            item.content[0].text if hasattr(item, "content") else getattr(item, "input", None) or item.arguments
+            item.content[0].text
+            if hasattr(item, "content")
+            else item.input
+            if hasattr(item, "input")
+            else item.arguments
         )
     return response
 
@@ -105,6 +109,20 @@ def test_an_answer_that_is_cut_short_is_incomplete(agent, ask):
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert [(item.content[0].text, item.status) for item in response.output] == [("Hm", "incomplete")]
     assert agent.engine.request.max_tokens == 9
+
+
+@pytest.mark.parametrize("ask", [create, streamed])
+def test_no_part_of_a_damaged_custom_call_reaches_its_tool(agent, ask):
+    agent.says('<tool_call>{"name": "apply_patch", "arguments": {"input": "echo "hi" > f"}}</tool_call>')
+    item = ask(agent, tools=CODEX_TOOLS).output[0]
+    assert (item.type, item.input, item.status) == ("custom_tool_call", "", "incomplete")
+
+
+def test_only_the_allowed_tools_are_offered(agent):
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "apply_patch"}]}
+    create(agent, tools=CODEX_TOOLS, tool_choice=allowed)
+    assert "apply_patch" in agent.engine.request.steering.grammar
+    assert "weather" not in agent.prompt
 
 
 def test_a_format_a_named_tool_and_an_effort_reach_the_engine(agent):

@@ -165,6 +165,7 @@ def test_what_is_no_call_loses_no_text(name, text):
         ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Oslo", "days": 2}\n</tool_call>'),
         ("hermes", f'<tool_call>{{"name": "weather", "arguments": {json.dumps(json.dumps(OSLO[1]))}}}</tool_call>'),
         ("granite", '<tool_call>[{"arguments": {"city": "Oslo", "days": 2}, "name": "weather"}]'),
+        ("granite", '<function_call>[{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}}]'),
         ("granite", '\n[{"name": "weather", "city": "Oslo", "days": 2}]'),
         ("granite", '{"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo", "days": 2}}}'),
         ("qwen3-coder", "<function=weather><parameter=city>Oslo</parameter><parameter=days> 2 </parameter></function>"),

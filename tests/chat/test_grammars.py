@@ -144,6 +144,7 @@ ODD = [
     ({"type": "string", "pattern": "^(?!x)"}, "look-around", "red"),
     ({"type": "number", "maximum": 1e308}, "range", 1.5),
     ({"$ref": "http://127.0.0.1:9/schema.json"}, "none is fetched", 1),
+    ({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, "use anyOf", {"a": 1}),
     ({"type": "dict"}, "dict", {"a": 1}),
     ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable", 1),
 ]

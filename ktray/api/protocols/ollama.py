@@ -45,6 +45,8 @@ class _Options(Sampled):
         if not isinstance(value, dict):
             return value
         options = {"repetition_penalty" if name == "repeat_penalty" else name: item for name, item in value.items()}
+        # Ollama reads every number as a float, so its clients may write 40.0 for 40.
+        options |= {name: int(item) for name, item in options.items() if isinstance(item, float) and item.is_integer()}
         return {name: item for name, item in options.items() if (name, item) != ("seed", -1)}  # which means random
 
 

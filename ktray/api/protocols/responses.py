@@ -113,13 +113,15 @@ class _Reply:
         """Where a model misnames a custom tool's one argument, its meaning is still plain."""
         if self._type(block) != "custom_tool_call":
             return block.text
-        arguments = json_object(block.text) or {}
+        if (arguments := json_object(block.text)) is None:
+            return ""  # a client could not tell a fragment from the whole
         values = (arguments.get("input"), *arguments.values())
         return next((value for value in values if isinstance(value, str)), block.text)
 
     def _item(self, block: Block, status: str) -> Json:
         kind = self._type(block)
         prefix, _, field = _TYPES[kind]
+        status = "incomplete" if status == "completed" and block.is_unfinished_call else status
         item: Json = {"type": kind, "id": f"{prefix}_{block.key}", "status": status}
         if block.kind != "call":
             own: Json = {"summary": []} if block.kind == "thought" else {"role": "assistant"}

@@ -125,10 +125,20 @@ def _as_items(value: Any) -> Any:
     return [{"content": value}] if isinstance(value, str) else value
 
 
-class _ToolChoice(Fields):
-    type: Literal["auto", "none", "required", "function", "custom"]
+class _Named(Fields):
+    type: str
     name: str | None = None
     namespace: str = ""
+
+    @property
+    def flat_name(self) -> str | None:
+        return self.name and _flat_name(self.namespace, self.name)
+
+
+class _ToolChoice(_Named):
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_Named] = Field([], fail_fast=True)
 
 
 class _Reasoning(Fields):
@@ -150,7 +160,7 @@ class ResponsesRequest(Sampled, ModelRequest):
     tool_choice: Annotated[
         _ToolChoice,
         BeforeValidator(as_choice, json_schema_input_type=_ToolChoice | Literal["auto", "none", "required"]),
-    ] = _ToolChoice(type="auto")
+    ] = _ToolChoice(type="auto", tools=[])
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
     text: _Text = _Text()
@@ -175,11 +185,16 @@ class ResponsesRequest(Sampled, ModelRequest):
         for index, item in enumerate(self.input):
             item.add_to(transcript, f"input[{index}].content")
         tools = checked_tools([each.tool for each in offered.values()])
-        mode = "required" if choice.type in ("function", "custom") else choice.type
+        mode: Literal["auto", "none", "required"]
+        if choice.type == "allowed_tools":
+            names = {each.flat_name for each in choice.tools}
+            tools, mode = [tool for tool in tools if tool.name in names], choice.mode
+        else:
+            mode = "required" if choice.type in ("function", "custom") else choice.type
         return Chat(
             transcript.messages(),
             tools,
-            tool_choice(tools, mode, choice.name and _flat_name(choice.namespace, choice.name)),
+            tool_choice(tools, mode, choice.flat_name),
             self.parallel_tool_calls,
             self.text.format.wanted,
             *EFFORTS[effort],
@@ -188,8 +203,9 @@ class ResponsesRequest(Sampled, ModelRequest):
     def settings(self) -> Json:
         """What a response repeats of its request. Tools are left out, as every heartbeat would carry them."""
         choice = self.tool_choice
+        mode = choice.mode if choice.type == "allowed_tools" else choice.type
         return {
             "tools": [],
-            "tool_choice": {"type": choice.type, "name": choice.name} if choice.name else choice.type,
+            "tool_choice": {"type": choice.type, "name": choice.name} if choice.name else mode,
             **self.model_dump(include={"parallel_tool_calls", "temperature", "top_p", "max_output_tokens", "metadata"}),
         }

@@ -8,16 +8,17 @@ from ktray.chat.calls.envelope import AFTER_NAME, BEFORE_NAME, read_envelope
 from ktray.chat.reader import Reader, Reading
 
 _MARKER = "<|tool_call|>"
-_OPENERS = (_MARKER, "<tool_call>")  # the 1B model writes the second, whatever its prompt shows
+_OPENERS = (_MARKER, "<tool_call>", "<function_call>")  # the 1B model writes the others, whatever its prompt shows
 
 
 def _read(_: Layout, reader: Reader, calls: CallWriter) -> Reading[None]:
     marked = bool((yield from reader.accept(*_OPENERS)))
     listed = yield from reader.accept("[")
     yield from read_envelope(reader, calls, marked)
-    while listed and (yield from reader.accept(",", "]")) == ",":
-        yield from read_envelope(reader, calls)
-    yield from reader.accept("</tool_call>")
+    while listed and (following := (yield from reader.accept(",", "}", "]"))) in (",", "}"):  # it miscounts braces
+        if following == ",":
+            yield from read_envelope(reader, calls)
+    yield from reader.accept("</tool_call>", "</function_call>")
 
 
 FORMAT = CallFormat(
