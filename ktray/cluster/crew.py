@@ -139,8 +139,8 @@ class Crew:
                 started.append(self._enlist(Member(name, kind, host, placement.plan_on(host), *arguments, **options)))
 
         if plan.has_disk_tier and not self.disk:
-            # As they are before the stages load them. A disk actor that restarts must not take newer ones for those.
             options = DISK_OPTIONS | placement.inside(0)
+            # It gets the weights as they were before any load, so that on a restart it cannot take newer ones for them.
             self.disk = Member(DISK, DiskActor, 0, placement.plan_on(0), self._weights[0], self._report, **options)
         start(MANAGER, KVCacheManager, 0)
         for index, stage in enumerate(plan.stages):
