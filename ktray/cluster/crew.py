@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
@@ -47,6 +48,7 @@ class Crew:
         self._runs: dict[Member, asyncio.Task[None]] = {}
         self._slices: dict[int, SliceFile | None] = {}  # of shards that have copies, if their agent keeps them
         self._weights: list[WeightFiles] = []  # on each host, as they were before the first load
+        self._copying_hosts: set[int] = set()  # whose GPUs can pin the experts only once the shards have copied them
         self._load_seconds = math.inf  # for each call that loads; nothing is known of the first load's pace
         self._has_kv = False
         self._epoch = 0
@@ -151,8 +153,12 @@ class Crew:
             member.process = process
         if self.rates and any(member.kind in (StageActor, ShardActor) for member in started):
             await self._check_weights()
+        if not self.rates:
+            refusals = await all_of(*(self._load(stage, "cannot_pin_model_file") for stage in self.stages))
+            self._copying_hosts = {stage.host for stage in itertools.compress(self.stages, refusals)}
         new = ((index, shard) for index, shard in enumerate(self.shards) if not shard.is_loaded)
-        await all_of(*(self._load(shard, "open", self._slices.get(index)) for index, shard in new))
+        copying = self._copying_hosts
+        await all_of(*(self._load(shard, "open", self._slices.get(i), shard.host in copying) for i, shard in new))
         if self.disk and not self.disk.is_loaded:
             await self.disk.call("__ray_ready__")
             self.disk.is_loaded = True

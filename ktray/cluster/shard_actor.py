@@ -40,9 +40,9 @@ class ShardActor(MailboxHolder, Watched):
         self._slice_bytes = layer_bytes / plan.model.routing.experts / self._own.count
         self._reported: tuple[float, int] | None = None  # while it serves
 
-    def open(self, inherited: SliceFile | None) -> None:
+    def open(self, inherited: SliceFile | None, always_copies: bool) -> None:
         self._experts = functools.lru_cache(1)(self._plan.open_model().experts)  # asked for again with each part
-        self._shard = ExpertShard(self._own, inherited)
+        self._shard = ExpertShard(self._own, inherited, always_copies)
 
     def add_experts(self, layer: int, part: slice) -> None:
         self._shard.add_experts(layer, self._experts(layer)[part])

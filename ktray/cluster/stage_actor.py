@@ -18,6 +18,7 @@ from ktray.errors import UnavailableError
 from ktray.exchange.link import Link
 from ktray.exchange.mailbox import Layout, Mailbox, MailboxFailure
 from ktray.exchange.steps import StepChannel, channel_layouts
+from ktray.experts import pinning
 from ktray.experts.relay import Relay
 from ktray.experts.slices import SliceFile
 from ktray.messages.extras import Guidance
@@ -63,6 +64,14 @@ class StageActor(MailboxHolder, Watched):
             self._mailboxes.append(mailbox)
             if not shared:
                 self._relays.append(Relay(mailbox, partial(call_remote_shard, actor)))
+
+    @ray.method(concurrency_group=_DEVICE_THREAD)
+    def cannot_pin_model_file(self) -> bool:
+        """Whether its GPU is to read experts from the model's file, and the driver refuses to pin that."""
+        plan = self._plan
+        if not plan.stages[self._index].pinned_layers or len(plan.shards_of(self._index)) > 1:
+            return False
+        return pinning.refuses_read_only(plan.open_model().experts(plan.host_layers_of(self._index)[0])[0].gate)
 
     @ray.method(concurrency_group=_DEVICE_THREAD)
     def load(self, report: Reporter) -> None:

@@ -44,8 +44,10 @@ class ExpertShard:
     _server: _native.ExpertServer | None = None
     _memory: SliceMemory | None = None
 
-    def __init__(self, plan: ShardPlan, inherited: SliceFile | None = None) -> None:
+    def __init__(self, plan: ShardPlan, inherited: SliceFile | None = None, always_copies: bool = False) -> None:
+        """`always_copies` is for a GPU whose driver cannot pin the model's file, but can pin the copies."""
         self._plan, self._inherited = plan, inherited and InheritedSlices(inherited)
+        self._always_copies = always_copies
         self._mailboxes: list[Mailbox] = []
         self._unfinished: list[Expert] = []
         # Calls from other nodes go through a mailbox as well, so that only the pinned threads compute.
@@ -60,7 +62,7 @@ class ExpertShard:
     def add_experts(self, layer: int, experts: Sequence[Expert]) -> None:
         """The next of a layer's experts, until `finish_layer`.
 
-        A lone shard reads the mapped file in place; one of several copies its slices to its own node.
+        A lone shard usually reads the mapped file in place; one of several copies its slices to its own node.
         """
         plan, first = self._plan, len(self._unfinished)
         if plan.from_disk:
@@ -90,7 +92,9 @@ class ExpertShard:
             drop_pages(chain(*experts))
 
     def _copies(self, experts: Sequence[Expert]) -> bool:
-        return not self._plan.from_disk and (self._plan.count > 1 or not _usable_in_place(experts))
+        if self._plan.from_disk:
+            return False
+        return self._always_copies or self._plan.count > 1 or not _usable_in_place(experts)
 
     def measure(self) -> Rates:
         """Before `serve`, and at the same time as the other shards."""

@@ -53,12 +53,12 @@ class SliceFile(NamedTuple):
         """A descriptor. Raises `OSError` if this process cannot reach the file."""
         if self.name not in os.readlink(self.path):
             raise OSError(f"{self.path} is not the shard's memory")
-        return os.open(self.path, os.O_RDONLY)
+        return os.open(self.path, os.O_RDWR)
 
     def map(self) -> np.ndarray:
-        """Read-only bytes."""
-        with open(self.open(), "rb") as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+        """Its bytes. Nobody writes to them, but the mapping is writable because every driver can pin such memory."""
+        with open(self.open(), "r+b") as file:
+            return np.frombuffer(memoryview(mmap.mmap(file.fileno(), 0)).toreadonly(), np.uint8)
 
     def through(self, descriptor: int) -> "SliceFile":
         """The same, by way of this process."""
@@ -81,24 +81,29 @@ class SliceMemory:
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._bytes, self._used = np.frombuffer(mapping, np.uint8), 0
-        self._unfinished: list[int] = []
+        self._unfinished: list[list[int]] = []
         self._offsets: dict[int, np.ndarray] = {}
 
     def copy(self, experts: Sequence[Expert]) -> list[Expert]:
-        """Linux puts a page on the node of the thread that first touches it, which needs no `mbind`."""
-        return [Expert(*map(self._copy, expert)) for expert in experts]
+        """Linux puts a page on the node of the thread that first touches it, which needs no `mbind`.
+
+        All the gates come first, then the ups and the downs, so that neighbouring experts go to a GPU in one copy each.
+        """
+        gates, ups, downs = ([*map(self._copy, weights)] for weights in zip(*experts, strict=True))
+        copies = [*zip(gates, ups, downs, strict=True)]
+        self._unfinished += [[start for start, _ in parts] for parts in copies]
+        return [Expert(*(weight for _, weight in parts)) for parts in copies]
 
     def finish_layer(self, layer: int) -> None:
         if self._unfinished:
-            self._offsets[layer], self._unfinished = np.reshape(self._unfinished, (-1, 3)), []
+            self._offsets[layer], self._unfinished = np.array(self._unfinished), []
 
     def file(self) -> SliceFile:
         return SliceFile("", self._name, self._offsets).through(self._descriptor)
 
-    def _copy(self, weight: Weight) -> Weight:
+    def _copy(self, weight: Weight) -> tuple[int, Weight]:
         start, self._used = self._used, self._used + weight.nbytes
-        self._unfinished.append(start)
-        return weight.copy_to(self._bytes[start : self._used])
+        return start, weight.copy_to(self._bytes[start : self._used])
 
 
 class InheritedSlices:
