@@ -65,4 +65,11 @@ def fault(grammar: str, tokenizer: LLTokenizer | None = None) -> str:
     """Why llguidance refuses a grammar, without its listing of the source. Nothing if it does not."""
     message = LLMatcher.validate_grammar(grammar, tokenizer)
     cause = re.sub(r"\Aat \S+ (failed to compile JSON schema: )?|\n +\d+ \|.*", "", message, flags=re.DOTALL)
-    return " ".join(cause.split())[:500]
+    return " ".join(plain_cause(cause).split())[:500]
+
+
+def plain_cause(message: str) -> str:
+    """llguidance reports its own panics as errors, whose Rust source paths and backtraces tell a client nothing."""
+    if re.search(r"\bpanic(:|ked\b)", message):
+        return "the grammar engine failed on it; look for an extreme number, length or pattern"
+    return message

@@ -32,6 +32,10 @@ class Steering:
     grammar: str | None = None  # for llguidance. It holds once reasoning has ended
     in_reasoning: bool = False  # the prompt ends inside a think block
     reasoning_budget: int | None = None  # after so many tokens, that block is closed for the model
+    penalty_window: int | None = None  # the three penalties count only so many of the latest tokens, at least one
+    min_tokens: int = 0  # stop tokens are ruled out until the answer has so many, unless nothing else is left
+    bad_words: tuple[str, ...] = ()  # that the answer never holds
+    allowed_tokens: tuple[int, ...] = ()  # if there are any, all others are ruled out
 
 
 @dataclass(frozen=True)

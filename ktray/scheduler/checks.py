@@ -45,7 +45,12 @@ def _check_steering(steering: Steering, vocab_size: int) -> None:
         raise ValueError("min_p must be from 0 to 1")
     if (steering.reasoning_budget or 0) < 0:
         raise ValueError("a reasoning budget cannot be negative")
+    if steering.penalty_window is not None and steering.penalty_window < 1:
+        raise ValueError("the penalties' window needs at least one token")
+    _check_tokens(steering.allowed_tokens, vocab_size)
+    if "" in steering.bad_words:
+        raise ValueError("a bad word cannot be empty")
     try:
-        (steering.grammar or "").encode()
+        "".join((steering.grammar or "", *steering.bad_words)).encode()
     except UnicodeEncodeError:
-        raise ValueError("a grammar must be valid Unicode") from None
+        raise ValueError("a grammar and bad words must be valid Unicode") from None

@@ -5,12 +5,18 @@ preemptions, since no position is sampled twice. After a failure it is opened ag
 """
 
 import asyncio
+import contextlib
 import contextvars
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from ktray.messages.extras import Guidance
 from ktray.scheduler.sequence import Sequence
+
+# A call cannot be taken back, so further ones wait here, where a disconnect cancels them. The stage has one thread
+# more than this, which is left for the guides that have nothing to compile.
+_COMPILING_AT_ONCE = 3
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,10 @@ class GuideKeeper:
         """`opened` is called when a sequence is ready, or has an error. At most `places` guides are open at once."""
         self._calls, self._opened, self._failed = calls, opened, failed
         self._places = asyncio.Semaphore(places)
+        self._compilers = asyncio.Semaphore(_COMPILING_AT_ONCE)
+        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()  # by what is to be compiled
         self._tasks: dict[Sequence, asyncio.Task[None]] = {}
-        self._endings: dict[Sequence, asyncio.Event] = {}  # of those that have a place
+        self._endings: dict[Sequence, asyncio.Event] = {}  # of those that the stage has been told of
 
     def add(self, sequence: Sequence) -> None:
         """Its task must not have the request's context, since a disconnect cancels every call made in that."""
@@ -49,16 +57,29 @@ class GuideKeeper:
         return [sequence for sequence in self._endings if not sequence.is_ready]
 
     async def _keep(self, sequence: Sequence) -> None:
-        async with self._places:
-            ending = self._endings[sequence] = asyncio.Event()
-            try:
-                sequence.error = await self._calls.open(sequence.guidance())
-                sequence.is_ready = sequence.error is None
+        try:
+            async with contextlib.AsyncExitStack() as place:
+                await self._open(sequence, place)
                 self._opened(sequence)
                 if sequence.is_ready:
-                    await ending.wait()
+                    await self._endings[sequence].wait()
                     await self._calls.close(sequence.number)
-            except Exception as error:
-                self._failed(error)
-            finally:
-                del self._endings[sequence]
+        except Exception as error:
+            self._failed(error)
+        finally:
+            self._endings.pop(sequence, None)
+
+    async def _open(self, sequence: Sequence, place: contextlib.AsyncExitStack) -> None:
+        """Guides with the same grammar are opened one after another, so that the stage compiles it for the first only.
+
+        They take their places only then, so that the many choices of one request do not keep other requests waiting.
+        """
+        steering, unlimited = sequence.request.steering, contextlib.nullcontext()
+        compiles = steering.grammar is not None or steering.bad_words
+        turn = self._turns.setdefault((steering.grammar, steering.bad_words), asyncio.Lock()) if compiles else unlimited
+        async with turn:
+            await place.enter_async_context(self._places)
+            async with self._compilers if compiles else unlimited:
+                self._endings[sequence] = asyncio.Event()
+                sequence.error = await self._calls.open(sequence.guidance())
+        sequence.is_ready = sequence.error is None

@@ -1,15 +1,19 @@
 """Which tokens a request may sample next: any while it reasons, up to its budget, and then those of its grammar."""
 
+import functools
 from collections.abc import Collection
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from ktray.chat.grammar_tokenizer import grammar_tokenizer
+from ktray.chat.lark import plain_cause
 from ktray.chat.vocabulary import Vocabulary
 from ktray.errors import RequestError
 from ktray.messages.generation import Steering
+from ktray.stage.bad_words import TokenIndex, WordList
 
+_REMEMBERED = 4  # compiled grammars and word lists, which a request's other choices and an agent's next turn reuse
 _CLOSING_TAG = b"</think>"
 _TAG_STARTS = [_CLOSING_TAG[:length] for length in reversed(range(len(_CLOSING_TAG)))]  # the last is empty
 
@@ -33,29 +37,38 @@ class Lexicon:
             start: [token for token in candidates if _CLOSING_TAG in start + pieces[token][:-1]]
             for start in _TAG_STARTS
         }
+        index = TokenIndex(vocabulary, pieces)
+        self.compiled = functools.lru_cache(_REMEMBERED)(self._compile)
+        self.word_list = functools.lru_cache(_REMEMBERED)(functools.partial(WordList, index))
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        """This may take a second, without the GIL. The result is shared, so each request advances a copy of it."""
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # the first mask is the slowest, since it builds much of the lexer
+        return matcher
 
 
 class Constraint:
     """Its methods raise `RequestError` if the request cannot go on."""
 
     def __init__(self, lexicon: Lexicon, steering: Steering, stop_tokens: Collection[int]) -> None:
-        """Compiling a grammar may take a second, without the GIL."""
         self._lexicon, self._budget = lexicon, steering.reasoning_budget
         self._stop_tokens = [token for token in stop_tokens if 0 <= token < lexicon.size]
         self._is_reasoning, self._reasoned, self._tag_start = steering.in_reasoning, 0, b""
         self._matcher: LLMatcher | None = None
         if steering.grammar is not None:
-            limits = LLParserLimits(verbose_errors=False)
-            self._matcher = LLMatcher(lexicon.tokenizer, steering.grammar, log_level=0, limits=limits)
-            self._banned_by(self._matcher)  # the first mask is the slowest, since it builds much of the lexer
+            self._matcher = lexicon.compiled(steering.grammar).deep_copy()
+            self._banned_by(self._matcher)  # so that a grammar that cannot begin is refused before any step
+
+    def forced_token(self) -> int | None:
+        """The next token of `</think>`, once the budget for reasoning is spent."""
+        if not self._is_reasoning or self._budget is None or self._reasoned < self._budget:
+            return None
+        return self._lexicon.closing[(self._reasoned - self._budget) % len(self._lexicon.closing)]
 
     def banned(self) -> np.ndarray | None:
-        """A flag for each token, unless all are allowed."""
+        """A flag for each token, unless there is no grammar."""
         lexicon = self._lexicon
-        if self._is_reasoning and self._budget is not None and self._reasoned >= self._budget:
-            banned = np.ones(lexicon.size, bool)
-            banned[lexicon.closing[(self._reasoned - self._budget) % len(lexicon.closing)]] = False
-            return banned
         if self._matcher is None:
             return None
         if not self._is_reasoning:
@@ -80,12 +93,12 @@ class Constraint:
             raise _failure(matcher.get_error())
         banned = np.unpackbits(bits, count=self._lexicon.size, bitorder="little") == 0
         banned[self._lexicon.end_tokens] = True
-        banned[self._stop_tokens] = not matcher.is_accepting()
+        banned[self._stop_tokens] &= not matcher.is_accepting()  # one that is text may also come as that text
         if banned.all():
             raise _failure("no token of this model can continue the answer")
         return banned
 
 
 def _failure(cause: str) -> RequestError:
-    first_line = cause.strip().partition("\n")[0]
+    first_line = plain_cause(cause).strip().partition("\n")[0]
     return RequestError(f"the grammar or schema cannot be enforced, so simplify it: {first_line}")

@@ -11,6 +11,7 @@ from ktray.chat.codec import load_codec
 from ktray.errors import ModelError, RequestError
 from ktray.messages.extras import MAX_ERROR_BYTES, Guidance
 from ktray.planner.plan import DeploymentPlan
+from ktray.stage.bad_words import BadWords
 from ktray.stage.constraint import Constraint, Lexicon
 from ktray.stage.penalties import Penalties
 from ktray.stage.upload import upload
@@ -19,10 +20,13 @@ from ktray.stage.upload import upload
 class Guide:
     """Steers one request. Steps in flight go past a stop or an error, and it leaves those alone."""
 
-    def __init__(self, guidance: Guidance, constraint: Constraint | None) -> None:
+    def __init__(self, guidance: Guidance, constraint: Constraint | None, bad_words: BadWords | None = None) -> None:
+        steering = guidance.steering
         self.error: str | None = None
-        self._penalties = Penalties(guidance.steering, np.frombuffer(guidance.prompt, np.int32))
-        self._constraint, self._min_p, self._stop_tokens = constraint, guidance.steering.min_p, guidance.stop_tokens
+        self._penalties = Penalties(steering, np.frombuffer(guidance.prompt, np.int32))
+        self._constraint, self._bad_words, self._stop_tokens = constraint, bad_words, guidance.stop_tokens
+        self._min_p, self._tokens_owed = steering.min_p, steering.min_tokens
+        self._allowed = np.array(steering.allowed_tokens, np.int32)
         self._has_ended = False
 
     def steer(self, logits: Tensor, temperature: float) -> None:
@@ -31,7 +35,7 @@ class Guide:
             return
         self._penalties.apply(logits)
         with self._failing_alone():
-            if self._constraint and (banned := self._constraint.banned()) is not None:
+            if (banned := self._banned(len(logits))) is not None:
                 rule_out(logits, banned)
         if self._min_p and temperature:
             floor = logits.amax() + max(temperature * math.log(self._min_p), -1e30)
@@ -41,10 +45,33 @@ class Guide:
         self._has_ended |= token in self._stop_tokens
         if self._has_ended:
             return
+        self._tokens_owed -= 1
         self._penalties.accept(token)
+        if self._bad_words:
+            self._bad_words.accept(token)
         with self._failing_alone():
             if self._constraint:
                 self._constraint.accept(token)
+
+    def _banned(self, size: int) -> np.ndarray | None:
+        """A flag for each token, unless all are allowed."""
+        if self._constraint and (forced := self._constraint.forced_token()) is not None:
+            return _all_but(forced, size)
+        banned = self._constraint.banned() if self._constraint else None
+        if not (self._bad_words or len(self._allowed) or self._tokens_owed > 0):
+            return banned
+        banned = np.zeros(size, bool) if banned is None else banned
+        if len(self._allowed):
+            banned |= _all_but(self._allowed, size)
+        if self._bad_words:
+            self._bad_words.ban(banned)
+        if banned.all():
+            raise RequestError("no token can continue the answer; loosen bad_words, allowed_token_ids or the grammar")
+        if self._tokens_owed > 0:
+            going_on = banned.copy()
+            going_on[[token for token in self._stop_tokens if 0 <= token < size]] = True
+            return banned if going_on.all() else going_on
+        return banned
 
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:
@@ -73,7 +100,7 @@ class Guides:
         """Returns why the request cannot be served, if so."""
         table = self.by_number  # which `forget` may replace while a grammar compiles
         try:
-            guide = Guide(guidance, self._constraint(guidance))
+            guide = Guide(guidance, self._constraint(guidance), self._bad_words(guidance))
         except RequestError as error:
             return _shortened(error)
         for token in np.frombuffer(guidance.answer, np.int32).tolist():
@@ -95,15 +122,29 @@ class Guides:
         has_budget = steering.in_reasoning and steering.reasoning_budget is not None
         if steering.grammar is None and not has_budget:
             return None
-        if self._lexicon is None:
-            raise RequestError(f"grammars and reasoning budgets need a tokenizer, and {self._lack}")
-        if has_budget and not self._lexicon.closing:
+        lexicon = self._lexicon_for("grammars and reasoning budgets")
+        if has_budget and not lexicon.closing:
             raise RequestError("this model's tokenizer cannot spell </think>; leave the reasoning budget out")
-        return Constraint(self._lexicon, steering, guidance.stop_tokens)
+        return Constraint(lexicon, steering, guidance.stop_tokens)
+
+    def _bad_words(self, guidance: Guidance) -> BadWords | None:
+        words = guidance.steering.bad_words
+        return BadWords(self._lexicon_for("bad words").word_list(words)) if words else None
+
+    def _lexicon_for(self, purpose: str) -> Lexicon:
+        if self._lexicon is None:
+            raise RequestError(f"{purpose} need a tokenizer, and {self._lack}")
+        return self._lexicon
 
 
 def rule_out(logits: Tensor, banned: np.ndarray) -> None:
     logits.masked_fill_(upload(banned, logits.device), -math.inf)
+
+
+def _all_but(tokens: int | np.ndarray, size: int) -> np.ndarray:
+    banned = np.ones(size, bool)
+    banned[tokens] = False
+    return banned
 
 
 def _shortened(error: RequestError) -> str:

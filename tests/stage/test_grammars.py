@@ -10,6 +10,7 @@ import pytest
 
 from ktray.errors import RequestError
 from ktray.messages.generation import Request, Sampling, Steering
+from ktray.stage import constraint
 from tests.support.devices import CPU_AND_GPU
 from tests.support.pipeline import Pipeline, answer_of, answers_of, until_idle
 from tests.support.worded import ENDLESS_GRAMMAR, worded_model
@@ -110,6 +111,17 @@ def test_a_grammar_that_fails_takes_no_other_request_with_it(device):
         assert cause in str(error)
 
 
+def test_a_finished_grammar_ends_before_min_tokens_and_a_stop_token_that_is_text_keeps_its_place_in_it():
+    worded = worded_model()
+    comma = worded.tokenizer.token_to_id(",")
+    short = request_for(worded, grammar='start: "no"', min_tokens=30)
+    listing = replace(request_for(worded, grammar=GRAMMAR), stop_tokens=worded.ends | {comma})
+    with Pipeline(worded.path) as pipeline:
+        first, second = pipeline.generate([short, listing])
+    assert worded.text(first) == "no"
+    assert re.fullmatch("[a-z]{20,30},", worded.tokenizer.decode(second))
+
+
 def test_without_a_tokenizer_a_grammar_is_refused():
     worded = worded_model()
     with Pipeline(worded.model.path) as pipeline, pytest.raises(RequestError, match="--tokenizer"):
@@ -136,6 +148,41 @@ def test_others_are_served_while_a_guide_is_opened_and_it_is_closed_even_if_its_
     requests = [request_for(worded, seed, grammar=GRAMMAR) for seed in range(2)]
     with Pipeline(worded.path, max_batch_size=1) as pipeline:
         pipeline.run(scenario)
+
+
+def test_a_grammar_is_compiled_once_for_all_choices_which_hold_up_no_other_and_leave_at_once(monkeypatch):
+    worded, compiled, release, compile_grammar = worded_model(), [], threading.Event(), constraint.LLMatcher
+    slow, abandoned = GRAMMAR, 'start: "abandoned"'
+
+    def compile_slowly(tokenizer, grammar, **options):
+        compiled.append(grammar)
+        assert grammar not in (slow, abandoned) or release.wait(120)
+        return compile_grammar(tokenizer, grammar, **options)
+
+    async def scenario(engine):
+        staying, leaving = (
+            asyncio.ensure_future(answers_of(engine, [request_for(worded, seed, grammar=each) for seed in range(12)]))
+            for each in (slow, abandoned)
+        )
+        try:
+            while len(compiled) < 2:
+                await asyncio.sleep(0.01)
+            assert worded.text((await answer_of(engine, request_for(worded, grammar='start: "no"'))).tokens) == "no"
+            leaving.cancel()
+            await asyncio.wait([leaving])
+            assert engine.stats(0).waiting == 12
+        finally:
+            release.set()
+        texts = {worded.text(answer.tokens) for answer in await staying}
+        await until_guides_are(0, pipeline)
+        return texts
+
+    monkeypatch.setattr(constraint, "LLMatcher", compile_slowly)
+    with Pipeline(worded.path) as pipeline:
+        texts = pipeline.run(scenario)
+    assert sorted(compiled) == sorted([slow, abandoned, 'start: "no"'])
+    assert len(texts) == 12
+    assert all(re.fullmatch(PATTERN, text) for text in texts)
 
 
 def test_a_long_queue_has_few_guides_and_cancelling_frees_them():

@@ -24,6 +24,11 @@ STEERINGS = [
     Steering(logit_bias=((3, 14.0), (9, 12.0)), frequency_penalty=1.5),
     Steering(((3, 12.0), (9, 9.0)), 1.3, 0.7, 0.4, min_p=0.2),
 ]
+WINDOWED = [
+    Steering(((3, 12.0), (9, 9.0)), 1.8, 0.7, 0.4, penalty_window=3),
+    Steering(((3, 14.0), (9, 12.0)), frequency_penalty=1.5, penalty_window=6),
+    Steering(repetition_penalty=1.8, penalty_window=9, allowed_tokens=(3, 9, 20, 25, 400)),
+]
 LAYOUTS = [{}, {"stages": 2, "micro_batches": 2}, {"stages": 3, "shared_memory": False, "max_stall": 1e-9}]
 
 
@@ -34,13 +39,19 @@ def model():
 
 def steered(logits, request, answer):
     """Presence and frequency are by the formula in OpenAI's documentation."""
-    steering, sampling, history = request.steering, request.sampling, torch.tensor([[*request.prompt, *answer]])
+    steering, sampling = request.steering, request.sampling
+    window = slice(-(steering.penalty_window or 0), None)
+    history, answer = torch.tensor([[*request.prompt, *answer][window]]), answer[window]
     scores = torch.tensor(logits)[None]
     for token, bias in steering.logit_bias:
         scores[0, token] += bias
     scores = transformers.RepetitionPenaltyLogitsProcessor(steering.repetition_penalty)(history, scores)
     counts = torch.bincount(torch.tensor(answer, dtype=torch.int64), minlength=len(logits))
     scores -= counts * steering.frequency_penalty + (counts > 0) * steering.presence_penalty
+    if steering.allowed_tokens:
+        scores = transformers.PrefixConstrainedLogitsProcessor(lambda *_: [*steering.allowed_tokens], 1)(
+            history, scores
+        )
     if sampling.temperature:
         warpers = [
             transformers.TemperatureLogitsWarper(sampling.temperature),
@@ -53,7 +64,7 @@ def steered(logits, request, answer):
 
 
 @pytest.mark.parametrize("device", CPU_AND_GPU)
-@pytest.mark.parametrize("steering", STEERINGS)
+@pytest.mark.parametrize("steering", STEERINGS + WINDOWED)
 def test_a_guide_changes_logits_as_transformers_does(device, steering):
     rng, answer = np.random.default_rng(0), []
     request = Request((3, 20, 20, 31), 1, Sampling(0.5), steering=steering)
@@ -72,7 +83,7 @@ def test_a_guide_changes_logits_as_transformers_does(device, steering):
 def test_greedy_answers_follow_the_steered_logits_through_preemptions(model, device, options):
     requests = [
         Request(tuple(random_tokens(model, 5 + 7 * seed, seed)), 40, steering=steering)
-        for seed, steering in enumerate([*STEERINGS, Steering()])
+        for seed, steering in enumerate([*STEERINGS, Steering(), WINDOWED[-1]])
     ]
     with Pipeline(model.path, device, kv_tokens=160, chunk_size=32, **options) as pipeline:
         answers = pipeline.generate(requests)
@@ -132,6 +143,17 @@ def test_extreme_values_harm_nothing(model, device):
     requests = [Request((1, 2), 4, sampling, steering=steering) for steering in steerings for sampling in samplings]
     with Pipeline(model.path, device) as pipeline:
         assert np.isin(pipeline.generate(requests), range(model.vocab_size)).all()
+
+
+@pytest.mark.parametrize("device", CPU_AND_GPU)
+def test_stop_tokens_wait_for_min_tokens_unless_nothing_else_is_allowed(model, device):
+    eager = Steering(((7, 100.0), (8, 90.0)))
+    steerings = [replace(eager, min_tokens=count) for count in (0, 1, 5)]
+    steerings.append(Steering(min_tokens=5, allowed_tokens=(7,)))
+    requests = [Request((1, 2), 9, stop_tokens=frozenset({7}), steering=steering) for steering in steerings]
+    resumed = replace(requests[2], answered=(8, 8, 8))
+    with Pipeline(model.path, device) as pipeline:
+        assert pipeline.generate([*requests, resumed]) == [[7], [8, 7], [8] * 5 + [7], [7], [8, 8, 7]]
 
 
 def test_plain_requests_put_nothing_more_into_steps(model):
