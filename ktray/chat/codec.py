@@ -8,11 +8,12 @@ from typing import Any
 from ktray.chat.answer_parser import AnswerParser
 from ktray.chat.answer_stream import AnswerStream
 from ktray.chat.conversation import Chat
-from ktray.chat.errors import TextError
+from ktray.chat.errors import PromptTooLongError, TextError
 from ktray.chat.formats import MARKERS, detect_format
 from ktray.chat.from_folder import read_folder, read_folder_conventions, read_tokenizer_json
 from ktray.chat.from_gguf import GgufTokenizer
 from ktray.chat.grammars import Grammars
+from ktray.chat.length_limit import refuse_far_too_long
 from ktray.chat.overrides import locate_tokenizer, read_chat_template
 from ktray.chat.prompt import ChatPrompt, offered_tools
 from ktray.chat.renderer import Renderer
@@ -63,13 +64,25 @@ class Codec:
             self._renderer = Renderer(conventions.chat_template, named, force_think)
             self.can_reason = self._renderer.thinking.possible
 
-    def encode(self, text: str, add_bos: bool = True) -> list[int]:
-        """A whole prompt. If the model wants a BOS, one is put first unless the text begins with it."""
+    def encode(self, text: str, add_bos: bool = True, limit: int | None = None) -> list[int]:
+        """A whole prompt. If the model wants a BOS, one is put first unless the text begins with it.
+
+        More than `limit` tokens raise `PromptTooLongError`, with work and memory that are bounded by the limit.
+        """
+        if limit is not None:
+            refuse_far_too_long(text, self._tokenise, limit)
+        tokens = self._tokenise(text)
+        if add_bos and self._bos is not None and tokens[:1] != [self._bos]:
+            tokens.insert(0, self._bos)
+        if limit is not None and len(tokens) > limit:
+            raise PromptTooLongError(len(tokens), limit, exact=True)
+        return tokens
+
+    def _tokenise(self, text: str) -> list[int]:
         text = whole_characters(text)
         # Unlike `encode`, the batch methods release the GIL.
         (encoding,) = self._needed("text prompts").tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        tokens = encoding.ids
-        return tokens if not add_bos or self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
+        return encoding.ids
 
     def piece(self, token: int) -> bytes:
         """What a token adds to an answer, outside a tool call."""
@@ -84,7 +97,8 @@ class Codec:
             return (self.vocabulary.tokenizer.id_to_token(token) or "").encode()
         return self.piece(token)
 
-    def prepare_chat(self, chat: Chat) -> ChatPrompt:
+    def prepare_chat(self, chat: Chat, limit: int | None = None) -> ChatPrompt:
+        """`limit` is as for `encode`."""
         self._needed("chat messages")
         if self._renderer is None:
             raise TextError(
@@ -95,8 +109,8 @@ class Codec:
         text, start = self._renderer.render(chat, steered=grammar is not None or chat.thinking_budget is not None)
         if self._bos_text and text.lstrip().startswith(self._bos_text):
             text = text.lstrip()  # a blank line at the top of a template would hide its BOS, and bring a second
-        tools = offered_tools(chat)
-        return ChatPrompt(self.encode(text), grammar, start, tools, chat.parallel_calls, chat.schema is not None)
+        tokens, tools = self.encode(text, limit=limit), offered_tools(chat)
+        return ChatPrompt(tokens, grammar, start, tools, chat.parallel_calls, chat.schema is not None)
 
     def json_grammar(self, schema: Mapping[str, Any]) -> str:
         self._needed("response formats")

@@ -1,4 +1,4 @@
-"""The one failure of this layer that belongs to a request, not to the model's files."""
+"""The failures of this layer that belong to a request, not to the model's files."""
 
 from typing import Literal
 
@@ -11,3 +11,11 @@ class TextError(KtrayError):
     def __init__(self, message: str, field: Literal["messages", "tools", "schema"] | None = None) -> None:
         super().__init__(message)
         self.field = field  # of the `Chat`
+
+
+class PromptTooLongError(TextError):
+    """Unless the count is `exact`, counting stopped early and the prompt has at least that many tokens."""
+
+    def __init__(self, tokens: int, limit: int, exact: bool) -> None:
+        super().__init__(f"the prompt has {'' if exact else 'at least '}{tokens:,} tokens, and the limit is {limit:,}")
+        self.tokens, self.limit, self.exact = tokens, limit, exact
