@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from ktray.chat.tokenizer import Description
 
 
 @dataclass(frozen=True)
@@ -96,12 +96,17 @@ def spelt_bytes(token: str) -> bytes:
         return token.encode()
 
 
-def build_tokenizer(tokens: Sequence[str], merges: list[tuple[str, str]], splitting: Splitting) -> Tokenizer:
+def describe(tokens: Sequence[str], merges: list[tuple[str, str]], splitting: Splitting) -> Description:
     ids = {token: index for index, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
-    if splitting.nfc:
-        tokenizer.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
-    return tokenizer
+    cuts = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {
+        "version": "1.0",
+        "normalizer": {"type": "NFC"} if splitting.nfc else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, to_bytes]},
+        "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": splitting.whole_words},
+        "decoder": to_bytes,
+    }

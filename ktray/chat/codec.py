@@ -51,7 +51,7 @@ class Codec:
             return
         tokenizer, named = vocabulary.tokenizer, conventions.named_tokens
         ids = {name: index for name, token in named.items() if (index := tokenizer.token_to_id(token)) is not None}
-        added = tokenizer.get_added_tokens_decoder()
+        added = tokenizer.added_tokens
         self.end_tokens |= {index for index, token in added.items() if token.content in _END_SPELLINGS}
         if "eos_token" in ids:
             self.end_tokens |= {ids["eos_token"]}
@@ -79,10 +79,7 @@ class Codec:
         return tokens
 
     def _tokenise(self, text: str) -> list[int]:
-        text = whole_characters(text)
-        # Unlike `encode`, the batch methods release the GIL.
-        (encoding,) = self._needed("text prompts").tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        return encoding.ids
+        return self._needed("text prompts").tokenizer.encode(whole_characters(text))
 
     def piece(self, token: int) -> bytes:
         """What a token adds to an answer, outside a tool call."""

@@ -1,16 +1,14 @@
 """Reads the tokenizer files of a Hugging Face model folder."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from tokenizers import Tokenizer
 
 from ktray.chat import byte_level, sentencepiece
 from ktray.chat.files import read_json, read_text
 from ktray.chat.sampling_defaults import configured_sampling
 from ktray.chat.tiktoken_file import read_tiktoken
+from ktray.chat.tokenizer import Description, DescriptionError, Tokenizer
 from ktray.chat.vocabulary import Conventions, Vocabulary, added_piece
 from ktray.errors import ModelError
 
@@ -45,20 +43,12 @@ def read_folder(folder: Path) -> tuple[Conventions, Vocabulary | None]:
 
 
 def read_tokenizer_json(path: Path, conventions: Conventions) -> tuple[Conventions, Vocabulary]:
-    text = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # `tokenizers` raises nothing narrower
-        raise ModelError(f"{path} is not a valid tokenizer: {error}") from None
-    # Settings left over from training would cut or pad prompts in silence.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    vocabulary = _vocabulary(path, tokenizer)
+    vocabulary = _vocabulary(path, read_json(path))
     # Older folders ask for a BOS in the config, newer ones in the tokenizer's post-processor.
-    probe = tokenizer.encode("a")
-    if probe.special_tokens_mask[:2] == [1, 0]:
-        named_tokens = {**conventions.named_tokens, "bos_token": probe.tokens[0]}
-        conventions = replace(conventions, add_bos=True, named_tokens=named_tokens)
+    tokenizer = vocabulary.tokenizer
+    bare, framed = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=True)
+    if bare and framed[1:2] == bare[:1] and (bos := tokenizer.id_to_token(framed[0])):
+        conventions = replace(conventions, add_bos=True, named_tokens={**conventions.named_tokens, "bos_token": bos})
     return conventions, vocabulary
 
 
@@ -74,9 +64,13 @@ def configured_template(config: dict[str, Any]) -> str | None:
     return None
 
 
-def _vocabulary(path: Path, tokenizer: Tokenizer) -> Vocabulary:
+def _vocabulary(path: Path, description: Description) -> Vocabulary:
     """The decoder is not run, since it cannot stream; it only tells how tokens are spelt."""
-    decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "no"}
+    try:
+        tokenizer = Tokenizer(description)
+    except DescriptionError as error:
+        raise ModelError(f"cannot load the tokenizer in {path}; {error}") from None
+    decoder = description.get("decoder") or {"type": "no"}
     steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
     if "ByteLevel" in steps:
         spelt_bytes, leading_space = byte_level.spelt_bytes, False
@@ -87,8 +81,8 @@ def _vocabulary(path: Path, tokenizer: Tokenizer) -> Vocabulary:
         raise ModelError(
             f"{path} has {' and '.join(steps) or 'no'} decoding; ktray reads byte-level and SentencePiece tokenizers"
         )
-    pieces = {index: spelt_bytes(token) for token, index in tokenizer.get_vocab(with_added_tokens=False).items()}
-    added = tokenizer.get_added_tokens_decoder()
+    pieces = {index: spelt_bytes(token) for token, index in tokenizer.ordinary_tokens().items()}
+    added = tokenizer.added_tokens
     for index, token in added.items():
         pieces[index] = added_piece(token.content, token.special)
     by_id = [pieces.get(index, b"") for index in range(max(pieces, default=-1) + 1)]

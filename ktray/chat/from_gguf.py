@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 from gguf import TokenType
-from tokenizers import AddedToken, Tokenizer
 
 from ktray.chat import byte_level, sentencepiece
 from ktray.chat.byte_level import SPLITTINGS
 from ktray.chat.merges import merges_by_rank
 from ktray.chat.sampling_defaults import gguf_sampling
+from ktray.chat.tokenizer import AddedToken, Description, Tokenizer, describe_added_tokens
 from ktray.chat.vocabulary import Conventions, Vocabulary, added_piece
 from ktray.errors import ModelError
 from ktray.weights.gguf_file import read_gguf_metadata
@@ -61,10 +61,10 @@ class GgufTokenizer:
         if self._model == "gpt2":
             return self._finish(self._byte_level(ordinary), kinds, byte_level.spelt_bytes, leading_space=False)
         scores, space = self._per_token("scores", "scores", np.empty(0)), self._get("add_space_prefix", bool, True)
-        tokenizer = sentencepiece.build_tokenizer(self._tokens, {t: scores[i] for t, i in ordinary.items()}, space)
-        return self._finish(tokenizer, kinds, sentencepiece.spelt_bytes, space)
+        description = sentencepiece.describe(self._tokens, {t: scores[i] for t, i in ordinary.items()}, space)
+        return self._finish(description, kinds, sentencepiece.spelt_bytes, space)
 
-    def _byte_level(self, ordinary: dict[str, int]) -> Tokenizer:
+    def _byte_level(self, ordinary: dict[str, int]) -> Description:
         name = self._get("pre", str, "default")
         if name not in SPLITTINGS:
             raise ModelError(
@@ -74,28 +74,32 @@ class GgufTokenizer:
         merges = [merge.partition(" ")[::2] for merge in self._strings("merges")]
         if not merges and name == "kimi-k2":  # its ids are tiktoken's ranks, so a file may leave them out
             merges = merges_by_rank(ordinary)
-        try:
-            return byte_level.build_tokenizer(self._tokens, merges, SPLITTINGS[name])
-        except Exception as error:  # `tokenizers` raises nothing narrower
-            raise ModelError(f"{self._path} has a damaged tokenizer: {error}; {_WAY_OUT}") from None
+        known = set(self._tokens)
+        for left, right in merges:
+            if not (left in known and right in known and left + right in known):
+                raise ModelError(
+                    f"{self._path} has a damaged tokenizer: it merges {left!r} and {right!r}, but lacks one of them "
+                    f"or the result; {_WAY_OUT}"
+                )
+        return byte_level.describe(self._tokens, merges, SPLITTINGS[name])
 
     def _finish(
-        self, tokenizer: Tokenizer, kinds: list[int], spelt_bytes: Callable[[str], bytes], leading_space: bool
+        self, description: Description, kinds: list[int], spelt_bytes: Callable[[str], bytes], leading_space: bool
     ) -> Vocabulary:
-        added, pieces = [], []
-        for token, kind in zip(self._tokens, kinds, strict=True):
+        added, pieces = {}, []
+        for index, (token, kind) in enumerate(zip(self._tokens, kinds, strict=True)):
             if kind in (TokenType.NORMAL, TokenType.BYTE):
                 pieces.append(spelt_bytes(token))
             elif kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN):
-                pieces.append(added_piece(token, control=kind != TokenType.USER_DEFINED))
-                added.append(AddedToken(token, normalized=False))
+                added[index] = AddedToken(token, special=kind != TokenType.USER_DEFINED)
+                pieces.append(added_piece(token, added[index].special))
             else:
                 pieces.append(b"")
         while pieces and kinds[len(pieces) - 1] == TokenType.UNUSED:  # padding, up to this file's embedding
             pieces.pop()
-        tokenizer.add_tokens(added)
-        control = (index for index, kind in enumerate(kinds) if kind in (TokenType.CONTROL, TokenType.UNKNOWN))
-        return Vocabulary(tokenizer, pieces, leading_space, frozenset(control))
+        tokenizer = Tokenizer(description | {"added_tokens": describe_added_tokens(added)})
+        control = frozenset(index for index, token in added.items() if token.special)
+        return Vocabulary(tokenizer, pieces, leading_space, control)
 
     def _get(self, key: str, kind: type, default: Any = None) -> Any:
         value = self._metadata.get(_PREFIX + key)

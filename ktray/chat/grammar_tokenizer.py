@@ -30,7 +30,7 @@ class _Speller:
         self.tokens += [b""] * (ends[-1] + 1 - len(self.tokens))
         for token in ends:
             self.tokens[token] = _END
-        self._tokenizer = vocabulary.tokenizer
+        self._encode = vocabulary.tokenizer.encode
         # The text continues an answer, so something else must take the space that encoding puts first.
         self._lead = "\n" if vocabulary.leading_space else ""
         self._by_piece = {piece: token for token, piece in enumerate(self.tokens) if piece}
@@ -51,6 +51,3 @@ class _Speller:
             tokens.append(self._by_piece[piece])
             start += len(piece)
         return tokens
-
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids

@@ -4,17 +4,16 @@ import base64
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders
-
-from ktray.chat.byte_level import SPLITTINGS, build_tokenizer, spell
+from ktray.chat.byte_level import SPLITTINGS, describe, spell
 from ktray.chat.files import read_text
 from ktray.chat.merges import merges_by_rank
+from ktray.chat.tokenizer import AddedToken, Description, describe_added_tokens
 from ktray.errors import ModelError
 
 _MOST_ADDED = 1 << 16  # Kimi reserves 256 ids
 
 
-def read_tiktoken(path: Path, config: dict[str, Any]) -> Tokenizer:
+def read_tiktoken(path: Path, config: dict[str, Any]) -> Description:
     """`config` is tokenizer_config.json, which has the tokens that follow the ranked ones."""
     if (kind := config.get("tokenizer_class")) != "TikTokenTokenizer":  # only the code says how text is split
         raise ModelError(
@@ -24,12 +23,10 @@ def read_tiktoken(path: Path, config: dict[str, Any]) -> Tokenizer:
     ranked = _ranked_tokens(path)
     added = _added_tokens(path, config, len(ranked))
     rest = range(len(ranked), max(added, default=0) + 1)
-    tokens = ranked + [added[index].content if index in added else f"<|reserved_token_{index}|>" for index in rest]
+    added = {index: added.get(index, AddedToken(f"<|reserved_token_{index}|>", special=True)) for index in rest}
+    tokens = ranked + [token.content for token in added.values()]
     merges = merges_by_rank({token: rank for rank, token in enumerate(ranked)})
-    tokenizer = build_tokenizer(tokens, merges, SPLITTINGS["kimi-k2"])
-    tokenizer.add_tokens([added.get(index) or AddedToken(tokens[index], special=True) for index in rest])
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+    return describe(tokens, merges, SPLITTINGS["kimi-k2"]) | {"added_tokens": describe_added_tokens(added)}
 
 
 def _ranked_tokens(path: Path) -> list[str]:
@@ -52,7 +49,7 @@ def _added_tokens(path: Path, config: dict[str, Any], first: int) -> dict[int, A
     for index, entry in entries.items() if isinstance(entries, dict) else ():
         match entry:
             case {"content": str(text)} if index.isdecimal() and 0 <= int(index) - first < _MOST_ADDED:
-                added[int(index)] = AddedToken(text, special=bool(entry.get("special")), normalized=False)
+                added[int(index)] = AddedToken(text, special=bool(entry.get("special")))
             case _:
                 raise ModelError(
                     f"{path.with_name('tokenizer_config.json')}: added token {index} needs a content, and an id "

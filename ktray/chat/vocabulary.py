@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tokenizers import Tokenizer
-
 from ktray.chat.formats import MARKERS
 from ktray.chat.thinking import THINK_TAGS
+from ktray.chat.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pytest
 from gguf import TokenType
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from ktray.chat.byte_level import SPLITTINGS, build_tokenizer
+from ktray.chat.byte_level import SPLITTINGS, describe
 from ktray.chat.codec import load_codec
 from ktray.weights.gguf_file import read_gguf_metadata
 from tests.chat.files import BOS, byte_tokens, write_gguf
@@ -54,12 +54,13 @@ def test_a_real_model_as_a_gguf_gives_the_tokens_of_its_own_tokenizer(request, t
 )
 def test_each_family_cuts_text_in_its_own_places(name, parts):
     text = "".join(parts)
-    cuts = build_tokenizer(byte_tokens(), [], SPLITTINGS[name]).pre_tokenizer.pre_tokenize_str(text)
+    tokenizer = Tokenizer.from_str(json.dumps(describe(byte_tokens(), [], SPLITTINGS[name])))
+    cuts = tokenizer.pre_tokenizer.pre_tokenize_str(text)
     assert [text[start:end] for _, (start, end) in cuts] == parts
 
 
-def test_qwen_composes_accents_first():
-    assert build_tokenizer(byte_tokens(), [], SPLITTINGS["qwen2"]).encode("e\u0301").ids == [*"é".encode()]
+def test_qwen_composes_accents_first(tmp_path):
+    assert load_codec(write_gguf(tmp_path / "model.gguf", pre="qwen2")).encode("e\u0301") == [*"é".encode()]
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("llama-bpe", [BOS, 257]), ("glm4", [257]), ("qwen2", [*b"ab"])])
