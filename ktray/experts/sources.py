@@ -17,7 +17,7 @@ from ktray.ops.routing import Routing
 from ktray.weights.quant import QuantType
 
 STREAM_BUFFERS = 6  # on the GPU, that streamed experts pass through
-BOUNCE_BUFFERS, BOUNCE_BYTES = 4, 4 << 20  # pinned, for copies from memory that is not
+BOUNCE_BUFFERS, BOUNCE_BYTES = 16, 4 << 20  # pinned, for copies from memory that is not
 
 
 @dataclass(frozen=True)
@@ -80,17 +80,19 @@ class SlotShape:
 
 
 class Sources:
-    """Keeps alive the memory whose addresses it gives."""
+    """Keeps the shards' copies mapped while their addresses are in use."""
 
     def __init__(self, files: Sequence[SliceFile | None]) -> None:
         """One for each shard. Raises `OSError` if this process cannot reach their memory."""
         self._copies = [(file.map(), file.offsets) for file in files if file]
-        self.in_place: dict[int, Sequence[Expert]] = {}  # the layers that are read from the model's file
+
+    def has_copies(self, layer: int) -> bool:
+        """Otherwise the layer is read from the model's file."""
+        return bool(self._copies) and layer in self._copies[0][1]
 
     def addresses(self, layer: int, experts: Sequence[Expert], shape: SlotShape) -> np.ndarray:
         """[experts, parts]."""
-        if not self._copies or layer not in self._copies[0][1]:
-            self.in_place[layer] = experts
+        if not self.has_copies(layer):
             return np.array([[weight.data.ctypes.data for weight in expert] for expert in experts], np.int64)
         by_shard = np.stack([memory.ctypes.data + offsets[layer] for memory, offsets in self._copies])
         numbers = np.arange(len(experts))

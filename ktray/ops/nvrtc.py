@@ -110,7 +110,7 @@ def _context() -> Any:
     return check(driver.cuDevicePrimaryCtxRetain(device), "opening the GPU")
 
 
-def _enter_context() -> None:
+def enter_context() -> None:
     """Torch makes its context current lazily, so a thread may have none yet."""
     check(driver.cuCtxSetCurrent(_context()), "selecting the GPU")
 
@@ -187,7 +187,7 @@ class Kernel:
         if self._function is None:
             major, minor = torch.cuda.get_device_capability(0)
             symbol, cubin = compile_kernel(self.file, self.name, f"sm_{major}{minor}")
-            _enter_context()
+            enter_context()
             action = f"loading {self.name}"
             module = check(driver.cuModuleLoadData(cubin), action)
             function = check(driver.cuModuleGetFunction(module, symbol), action)
@@ -210,7 +210,7 @@ class Kernel:
         types = tuple(map(type, arguments))
         packed = _launching.arguments.get(types)
         if packed is None:
-            _enter_context()
+            enter_context()
             packed = _launching.arguments[types] = _Arguments(arguments)
         packed.write(arguments)
         stream = torch._C._cuda_getCurrentRawStream(0)

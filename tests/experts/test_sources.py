@@ -68,3 +68,11 @@ def test_another_process_maps_a_shards_slices(experts):
     assert read == experts[2].gate.data[0].tobytes()
     with pytest.raises(OSError, match="not the shard's memory"):
         file._replace(name="another's").map()
+
+
+def test_neighbours_among_a_lone_shards_copies_share_a_copy_too(experts):
+    memory, shape = SliceMemory(sum(expert.size for expert in experts)), SlotShape.of(experts[0], 1)
+    memory.copy(experts)
+    memory.finish_layer(0)
+    addresses = Sources([memory.file()]).addresses(0, experts, shape)
+    assert len(plan_copies(addresses[[0, 1, 2, 4, 5]], shape.targets(0, 8), np.arange(5))) == 2 * 3

@@ -18,6 +18,7 @@ class HostLayer:
     row: int  # among a stage's such layers
     shape: SlotShape
     sources: np.ndarray = field(init=False)  # [experts, parts], once the shards have loaded
+    in_file: bool = False  # rather than in the shards' copies
     pinned: bool = False
 
 

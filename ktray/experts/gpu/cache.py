@@ -13,7 +13,7 @@ import torch
 
 from ktray.experts.cache_policy import Demand, Swaps, choose_swaps
 from ktray.experts.gpu.banks import HostLayer, Slots
-from ktray.experts.gpu.uploads import Uploader
+from ktray.experts.gpu.uploads import Upload, Uploader
 
 _REFILL_SHARE = 0.25  # of a step's time, in which the shards have less of the memory's bandwidth
 
@@ -35,7 +35,7 @@ class ExpertCache:
         self._seconds_each = 0.0  # to upload an expert
         self._chosen: Swaps | None = None
         self._arriving: Swaps | None = None
-        self._arrived = torch.cuda.Event()
+        self._uploads: list[Upload] = []  # of those that are arriving
         self._changed = False
 
     def fill(self, uploader: Uploader) -> None:
@@ -43,16 +43,16 @@ class ExpertCache:
         if not self.size:
             return
         start = time.perf_counter()
-        for layer, bank, holders in zip(self._layers, self.banks, self._holders, strict=True):
-            uploader.upload(layer, holders, bank, holders)
-        uploader.stream.synchronize()
+        layers = zip(self._layers, self.banks, self._holders, strict=True)
+        for upload in [uploader.upload(layer, holders, bank, holders) for layer, bank, holders in layers]:
+            upload.synchronize()
         self._seconds_each = (time.perf_counter() - start) / self._holders.size
         self.slot_of[:, : self.size] = self._holders
         self._uploader, self._changed = uploader, True
 
     def begin_step(self) -> None:
         """No earlier step may still be running."""
-        if (swaps := self._arriving) and self._arrived.query():
+        if (swaps := self._arriving) and all(upload.query() for upload in self._uploads):
             self.slot_of[swaps.layers, swaps.experts] = swaps.slots
             self._arriving, self._changed = None, True
         if self._changed:
@@ -64,10 +64,11 @@ class ExpertCache:
         if not self._uploader or self._arriving:
             return
         if swaps := self._chosen:
+            self._uploads = []
             for row in np.unique(swaps.layers).tolist():
                 own = swaps.layers == row
-                self._uploader.upload(self._layers[row], swaps.experts[own], self.banks[row], swaps.slots[own])
-            self._arrived.record(self._uploader.stream)
+                experts, slots = swaps.experts[own], swaps.slots[own]
+                self._uploads.append(self._uploader.upload(self._layers[row], experts, self.banks[row], slots))
             self._chosen, self._arriving = None, swaps
             return
         most = max(1, int(_REFILL_SHARE * step_seconds / self._seconds_each))

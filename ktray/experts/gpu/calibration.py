@@ -42,14 +42,15 @@ def measure_split(
 
     def upload(size: float) -> float:
         """Seconds for a byte."""
-        start, sent = time.perf_counter(), 0
+        start, sent, uploads = time.perf_counter(), 0, []
         for layer in itertools.islice(turns, _MOST_UPLOADS):
             slots = Slots(memory, layer.shape, min(experts, 1 + int(size - sent) // layer.shape.size))
             order = np.argsort(rng.permutation(experts)[np.arange(experts) // _RUN], kind="stable")
-            uploader.upload(layer, order[: slots.count], slots, np.arange(slots.count))
+            uploads.append(uploader.upload(layer, order[: slots.count], slots, np.arange(slots.count)))
             if (sent := sent + slots.count * layer.shape.size) >= size:
                 break
-        uploader.stream.synchronize()
+        for each in uploads:
+            each.synchronize()
         return (time.perf_counter() - start) / sent
 
     def call(tokens: int, meanwhile: Callable[[int], float]) -> tuple[float, float]:

@@ -58,8 +58,8 @@ class GpuExchange:
         # Steps of the two kinds never overlap, so they use the same memory.
         self._memory = torch.empty(share.stream_bytes, dtype=torch.uint8, device=ops.device)
         self.captured = CapturedCalls(shards, layers, self.cache, self._memory)
-        ring = Ring(self._memory, layers, count, self._uploader)
-        self.streamed = StreamedCalls(shards, layers, self.cache, ring, self._demand)
+        self._ring = Ring(self._memory, layers, count, self._uploader)
+        self.streamed = StreamedCalls(shards, layers, self.cache, self._ring, self._demand)
         self._calls: CapturedCalls | StreamedCalls = self.streamed
         self._unseen: np.ndarray | None = None  # the latest step's tokens for each expert
         self._decode_seconds = 0.0
@@ -76,13 +76,14 @@ class GpuExchange:
         layers = [*self.layers.values()]
         for layer in layers:
             layer.sources = self._sources.addresses(layer.number, self._experts[layer.number], layer.shape)
+            layer.in_file = not self._sources.has_copies(layer.number)
         if refusal := self._uploader.pin(layers[: self._share.pinned_layers]):
             slow = sum(not layer.pinned for layer in layers)
             self.notes.append(f"{refusal}; the experts of {slow} layers will be copied through buffers, more slowly")
         measured = [self._rates, *(self._calibrate(layers) if self._share.stream_bytes else ())]
-        for number, experts in self._sources.in_place.items():
-            if not self.layers[number].pinned:  # they may be on disk, which page faults read slowly
-                read_in(chain(*experts[: self.cache.size]))
+        for layer in layers:
+            if layer.in_file and not layer.pinned:  # it may be on disk, which page faults read slowly
+                read_in(chain(*self._experts[layer.number][: self.cache.size]))
         self.cache.fill(self._uploader)
         return slowest(measured)
 
@@ -91,6 +92,7 @@ class GpuExchange:
         start, before = time.perf_counter(), self._round_seconds()
         self._calls = self.captured if captured else self.streamed
         decodes = captured or (not self._share.captured_tokens and tokens <= _FEW_TOKENS)
+        self._ring.clear()
         self.cache.begin_step()
         if not captured:
             self.streamed.begin_step(layers, tokens)
@@ -118,7 +120,7 @@ class GpuExchange:
 
     def close(self) -> None:
         self._shards.close()
-        self._uploader.unpin()
+        self._uploader.close()
 
     def _calibrate(self, layers: list[HostLayer]) -> Iterator[Rates]:
         """Before the cache is filled, so that every expert is a miss."""

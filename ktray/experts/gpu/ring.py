@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ktray.experts.gpu.banks import HostLayer, Slots
-from ktray.experts.gpu.uploads import Uploader
+from ktray.experts.gpu.uploads import Upload, Uploader
 from ktray.experts.sources import STREAM_BUFFERS
 from ktray.ops.cuda_experts import RoutedTokens
 
@@ -21,7 +21,7 @@ _NO_EXPERTS = np.empty(0, np.int64)
 class _Buffer:
     def __init__(self, memory: Tensor, layers: Sequence[HostLayer], experts: int) -> None:
         self.slots = {shape: Slots(memory, shape, experts) for shape in {layer.shape for layer in layers}}
-        self.filled, self.read = torch.cuda.Event(), torch.cuda.Event()
+        self.read = torch.cuda.Event()
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Ring:
         self._free = deque(_Buffer(part, layers, experts) for part in memory.chunk(STREAM_BUFFERS))
         self._room = {shape: slots.count for shape, slots in self._free[0].slots.items()}
         self._waiting: deque[_Group] = deque()
-        self._sent: deque[tuple[_Group, _Buffer]] = deque()
+        self._sent: deque[tuple[_Group, _Buffer, Upload]] = deque()
         self._link_free_at = 0.0
 
     def room(self, layer: HostLayer) -> int:
@@ -61,7 +61,7 @@ class Ring:
 
     def backlog(self) -> float:
         """About how many seconds the uploads under way still need. Only the clock tells how far the first has got."""
-        first, *others = [group.seconds for group, buffer in self._sent if not buffer.filled.query()] or [0]
+        first, *others = [group.seconds for group, _, upload in self._sent if not upload.query()] or [0]
         now = time.perf_counter()
         self._link_free_at = now + sum(others) + min(max(0, self._link_free_at - now - sum(others)), first)
         return self._link_free_at - now
@@ -75,10 +75,10 @@ class Ring:
         """Computes with all of the layer's ordered experts, whose choices are as `number` gave them."""
         room = self._room[layer.shape]
         while self._sent and self._sent[0][0].layer is layer:
-            group, buffer = self._sent.popleft()
+            group, buffer, upload = self._sent.popleft()
             by_slot = np.zeros(room, counts.dtype)
             by_slot[: len(group.experts)] = counts[group.experts]
-            buffer.filled.wait()
+            upload.wait()
             routed.add_to(residual, buffer.slots[layer.shape].bank, first, by_slot)
             buffer.read.record()
             self._free.append(buffer)
@@ -89,20 +89,17 @@ class Ring:
         """Drops what a step that ended early had ordered."""
         self._waiting.clear()
         while self._sent:
-            _, buffer = self._sent.popleft()
-            buffer.filled.synchronize()
+            _, buffer, upload = self._sent.popleft()
+            upload.synchronize()
             self._free.append(buffer)
 
     def _groups(self, layer: HostLayer) -> Iterator[_Group]:
-        return (group for group in (*(group for group, _ in self._sent), *self._waiting) if group.layer is layer)
+        return (group for group in (*(group for group, *_ in self._sent), *self._waiting) if group.layer is layer)
 
     def _send(self) -> None:
-        stream = self._uploader.stream
         while self._waiting and self._free:
             group, buffer = self._waiting.popleft(), self._free.popleft()
             self._link_free_at = max(self._link_free_at, time.perf_counter()) + group.seconds
-            buffer.read.wait(stream)
-            slots = buffer.slots[group.layer.shape]
-            self._uploader.upload(group.layer, group.experts, slots, np.arange(len(group.experts)))
-            buffer.filled.record(stream)
-            self._sent.append((group, buffer))
+            into, slots = buffer.slots[group.layer.shape], np.arange(len(group.experts))
+            upload = self._uploader.upload(group.layer, group.experts, into, slots, after=buffer.read)
+            self._sent.append((group, buffer, upload))

@@ -47,7 +47,6 @@ class StreamedCalls:
     def begin_step(self, layers: range, tokens: int) -> None:
         self._span = layers
         self.tokens[:], self.servers[:] = 0, Server.NOBODY
-        self._ring.clear()
         first = next((layer for layer in self._layers if layer.number in layers), None)
         if first and tokens and (splitter := self._splitters.get(first.row)):
             expected = (tokens * self._demand.rates[first.row]).astype(np.int64)
@@ -90,8 +89,7 @@ class StreamedCalls:
             self._fetch_ahead(following, split.guesses, split.upload_seconds * following.shape.size / layer.shape.size)
 
     def _fetch_ahead(self, layer: HostLayer, count: int, seconds_each: float) -> None:
-        # Copying through buffers would keep this thread from launching the attention that it is to overlap.
-        if layer.pinned and layer.number in self._span:
+        if layer.number in self._span:
             likely = by_demand(self._demand.rates[layer.row], np.flatnonzero(self._cache.slot_of[layer.row] < 0))
             self._ring.order(layer, np.sort(likely[: min(count, self._ring.room(layer))]), seconds_each)
 

@@ -1,43 +1,53 @@
-"""Copies experts to the GPU on a stream of their own: in place where memory is pinned, else through buffers."""
+"""Copies experts to the GPU beside its other work: in place where memory is pinned, and through buffers elsewhere."""
 
-import ctypes
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from cuda.bindings import driver
 
 from ktray.experts.gpu.banks import HostLayer, Slots
-from ktray.experts.sources import BOUNCE_BUFFERS, BOUNCE_BYTES, page_spans, plan_copies
+from ktray.experts.gpu.bounce import BounceCopier
+from ktray.experts.sources import page_spans, plan_copies
 from ktray.ops.nvrtc import CudaError, check
 
-_PINNING = (
-    driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP | driver.CU_MEMHOSTREGISTER_READ_ONLY
-)
+_PINNING = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+
+
+class Upload(Protocol):
+    """Copies that are under way. These are the methods of a CUDA event."""
+
+    def query(self) -> bool:
+        """Whether they are done."""
+
+    def wait(self) -> None:
+        """Kernels that are launched after this see what was copied."""
+
+    def synchronize(self) -> None:
+        """Returns when they are done."""
 
 
 class Uploader:
     def __init__(self, bounces: bool) -> None:
-        self.stream = torch.cuda.Stream()
         self.kernels_can_read = False  # what is pinned, at the host's addresses
+        self._stream = torch.cuda.Stream()
         self._pinned: list[int] = []
-        # Taken before the experts are pinned, which may use up all that the system allows.
-        buffers = torch.empty(BOUNCE_BUFFERS * bounces, BOUNCE_BYTES, dtype=torch.uint8, pin_memory=True)
-        self._bounce = itertools.cycle([(buffer, torch.cuda.Event()) for buffer in buffers])
+        # Its buffers are taken before the experts are pinned, which may use up all that the system allows.
+        self._bounce = BounceCopier() if bounces else None
 
     def pin(self, layers: Sequence[HostLayer]) -> CudaError | None:
         """As many of them as the driver allows. Returns its refusal, if there was one."""
         refusal = None
         while layers:
             try:
-                for start, end in page_spans((layer.sources, layer.shape.targets(0, 1)) for layer in layers):
-                    check(driver.cuMemHostRegister(start, end - start, _PINNING), "pinning the experts")
+                for start, end, flags in _registrations(layers):
+                    check(driver.cuMemHostRegister(start, end - start, flags), "pinning the experts")
                     self._pinned.append(start)
                 break
             except CudaError as error:
                 refusal, layers = error, layers[: len(layers) // 2]
-                self.unpin()
+                self._unpin()
         for layer in layers:
             layer.pinned = True
         self.kernels_can_read = all(
@@ -46,23 +56,39 @@ class Uploader:
         )
         return refusal
 
-    def unpin(self) -> None:
-        self.stream.synchronize()
+    def upload(
+        self,
+        layer: HostLayer,
+        experts: np.ndarray,
+        into: Slots,
+        slots: np.ndarray,
+        after: torch.cuda.Event | None = None,
+    ) -> Upload:
+        """Returns at once. Nothing is written to the slots until `after` has happened."""
+        copies = plan_copies(layer.sources[experts], into.targets, slots).tolist()
+        if not layer.pinned:
+            assert self._bounce
+            return self._bounce.start(copies, after)
+        if after:
+            after.wait(self._stream)
+        for to, start, size in copies:
+            check(driver.cuMemcpyHtoDAsync(to, start, size, self._stream.cuda_stream), "uploading an expert")
+        return self._stream.record_event()
+
+    def close(self) -> None:
+        if self._bounce:
+            self._bounce.close()
+        self._unpin()
+
+    def _unpin(self) -> None:
+        self._stream.synchronize()
         while self._pinned:
             check(driver.cuMemHostUnregister(self._pinned.pop()), "releasing the experts")
 
-    def upload(self, layer: HostLayer, experts: np.ndarray, into: Slots, slots: np.ndarray) -> None:
-        """Returns at once if the layer is pinned, and otherwise when all but the last few buffers have left."""
-        for to, start, size in plan_copies(layer.sources[experts], into.targets, slots).tolist():
-            if layer.pinned:
-                self._copy(to, start, size)
-                continue
-            for offset in range(0, size, BOUNCE_BYTES):
-                (buffer, sent), length = next(self._bounce), min(BOUNCE_BYTES, size - offset)
-                sent.synchronize()
-                ctypes.memmove(buffer.data_ptr(), start + offset, length)
-                self._copy(to + offset, buffer.data_ptr(), length)
-                sent.record(self.stream)
 
-    def _copy(self, to: int, start: int, size: int) -> None:
-        check(driver.cuMemcpyHtoDAsync(to, start, size, self.stream.cuda_stream), "uploading an expert")
+def _registrations(layers: Sequence[HostLayer]) -> Iterator[tuple[int, int, int]]:
+    """The start, end and flags of each. Only the model's file needs the read-only flag, which some drivers refuse."""
+    for in_file in {layer.in_file for layer in layers}:
+        alike = ((layer.sources, layer.shape.targets(0, 1)) for layer in layers if layer.in_file == in_file)
+        for start, end in page_spans(alike):
+            yield start, end, _PINNING | driver.CU_MEMHOSTREGISTER_READ_ONLY * in_file
