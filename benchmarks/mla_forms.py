@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from ktray.attention.flashinfer import FlashInferAttention
+from ktray.attention.gpu import GpuAttention
 from ktray.attention.spec import AttentionLimits, pages_for
 from ktray.messages.step import Chunk
 from ktray.models.blocks import MlaBlock
@@ -33,11 +33,11 @@ def main() -> None:
     model, ops, longest = Model(options.model), CudaOps(), max(_NEW) + max(_KNOWN)
     spec, block = replace(model.spec.attention, fp8=options.fp8), MlaBlock(model.spec, ops, model.layer(0))
 
-    def back_end(form: str) -> FlashInferAttention:
+    def back_end(form: str) -> GpuAttention:
         os.environ["KTRAY_MLA_FORM"] = form
-        return FlashInferAttention(ops, spec, AttentionLimits(1, pages_for(longest), max(_NEW), 1, longest))
+        return GpuAttention(ops, spec, AttentionLimits(1, pages_for(longest), max(_NEW), 1, longest))
 
-    def milliseconds(attention: FlashInferAttention, residual: torch.Tensor) -> float:
+    def milliseconds(attention: GpuAttention, residual: torch.Tensor) -> float:
         for runs in (1, _REPEATS):
             started = time.perf_counter()
             for _ in range(runs):

@@ -12,7 +12,7 @@ constexpr int kWarps = kHeads + 2;        // one prepares each query, and two th
 constexpr int kPagesAhead = 2;            // how far prefetches run ahead of a warp
 constexpr int kFewestPages = 2 * kWarps;  // of a block, since a second round is quicker than a merge
 
-// Mirrored by `_Contexts` in ktray/attention/flashinfer.py.
+// Mirrored by `_Contexts` in ktray/attention/gpu.py.
 struct Contexts {
   const int *lengths, *page_offsets, *pages;
   float* partial;  // [sequences, heads, gridDim.x, head size + 1]

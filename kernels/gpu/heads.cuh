@@ -9,7 +9,7 @@ namespace ktray {
 constexpr int kPage = 16;                   // tokens
 constexpr int kRank = 512, kRopeSize = 64;  // of latent attention
 
-// Mirrored by `_Rope` in ktray/attention/flashinfer.py.
+// Mirrored by `_Rope` in ktray/attention/gpu.py.
 struct Rope {
   const float* frequencies;
   const int* positions;
@@ -75,7 +75,7 @@ struct Rotated {
   }
 };
 
-// Mirrored by `_GqaStep` in ktray/attention/flashinfer.py.
+// Mirrored by `_GqaStep` in ktray/attention/gpu.py.
 struct GqaStep {
   u16 *keys, *values;  // the caches, each [slots, kv_heads, head size]
   const float* qkv;

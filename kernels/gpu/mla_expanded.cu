@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kThreads) expand_latents(const Piece piece, co
 
 // A line holds a key, its rotated part and a value. Dynamic shared memory holds two tiles.
 struct ExpandedTiles {
-  static constexpr int kThreads = ktray::kThreads, kTokens = 64, kParts = 1;
+  static constexpr int kThreads = ktray::kThreads, kTokens = 64, kParts = 1, kGroups = 1;
   static constexpr int kKeySize = kHeadSize + kRopeSize, kValueSize = kHeadSize, kValueStart = 2 * kKeySize;
   static constexpr int kPitch = 2 * (kKeySize + kValueSize) + 16;
 
@@ -145,30 +145,29 @@ __global__ void __launch_bounds__(kThreads) attend_piece(float* means, float* we
 
   Softmax<Tiles> softmax;
   const auto index_of = [&](int row) { return (i64)row * gridDim.y + blockIdx.y; };
-  int visible[2];
+  int reach[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = min(first_row + softmax.row(r), tokens - 1);
     softmax.load_query(r, queries + index_of(row) * Tiles::kKeySize);
-    visible[r] = min(piece.size, ahead + row);
+    reach[r] = min(piece.size, ahead + row);
     if (piece.start == 0) continue;
     softmax.resume(r, weights[index_of(row)]);
 #pragma unroll
     for (int j = 0; j < kHeadSize / 8; ++j) {
       const float2 mean = read<float2>(means + index_of(row) * kHeadSize + 8 * j + softmax.column);
-      softmax.sums[j][2 * r] = mean.x, softmax.sums[j][2 * r + 1] = mean.y;
+      softmax.sum(r, j, 0) = mean.x, softmax.sum(r, j, 1) = mean.y;
     }
   }
 
   const int warp_row = first_row + softmax.first_row();
-  const int warp_end = warp_row < tokens ? ahead + warp_row + kWarpRows - 1 : 0;
+  const int warp_end = warp_row < tokens ? ahead + warp_row + softmax.kWarpRows - 1 : 0;
 #pragma unroll 1
   for (int first = 0; first < end; first += Tiles::kTokens) {
     await_copies<0>();
     __syncthreads();
     if (first + Tiles::kTokens < end) tiles.start(piece, first + Tiles::kTokens);
-    softmax.add_tile(tiles.tile(first), visible, scale * kLog2OfE, first < warp_end);
-    visible[0] -= Tiles::kTokens, visible[1] -= Tiles::kTokens;
+    softmax.add_tile(tiles.tile(first), [&](int r) { return reach[r] - first; }, scale * kLog2OfE, first < warp_end);
   }
 
 #pragma unroll
@@ -180,7 +179,7 @@ __global__ void __launch_bounds__(kThreads) attend_piece(float* means, float* we
 #pragma unroll
     for (int j = 0; j < kHeadSize / 8; ++j) {
       float* mean = means + index_of(row) * kHeadSize + 8 * j + softmax.column;
-      *(float2*)mean = {softmax.sums[j][2 * r], softmax.sums[j][2 * r + 1]};
+      *(float2*)mean = {softmax.sum(r, j, 0), softmax.sum(r, j, 1)};
     }
   }
 }

@@ -67,6 +67,13 @@ __device__ inline void await_previous() {
 #endif
 }
 
+// One instruction, where `exp2f` takes several to keep results below 2^-126 from becoming zero.
+__device__ inline float power_of_two(float exponent) {
+  float value;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(exponent));
+  return value;
+}
+
 __device__ inline float half_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

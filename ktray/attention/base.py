@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
@@ -52,6 +53,10 @@ class Attention(Protocol):
 
 class Expanding(ABC):
     """An `Attention` whose `prepare` may choose the expanded form of latent attention for some sequences."""
+
+    @abstractmethod
+    def absorbing_all(self) -> AbstractContextManager[None]:
+        """Steps that are prepared inside keep to the absorbed form, which takes more memory than the expanded one."""
 
     @abstractmethod
     def absorbed_rows(self) -> list[slice] | None:

@@ -19,7 +19,7 @@ from ktray.messages.step import Batch
 # Check these with benchmarks/mla_forms.py. The first two are multiples of what it takes to expand one token.
 _ABSORBING_A_TOKEN = 4
 _DECODING_THE_WEIGHTS = 512
-_HOPPER_SPEED = 2.5  # of FlashInfer's absorbed kernel, whose instructions the expanded form does without
+_FLASHINFER_SPEED = 2.5  # of its absorbed kernel, whose Hopper instructions the expanded form does without
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Split:
 
 
 class FormChooser:
-    def __init__(self, spec: MlaSpec, multiprocessors: int, hopper: bool) -> None:
+    def __init__(self, spec: MlaSpec, multiprocessors: int, flashinfer: bool) -> None:
         self._spec, self._multiprocessors = spec, multiprocessors
-        self._absorbed_speed = _HOPPER_SPEED if hopper and not spec.fp8 else 1.0
+        self._absorbed_speed = _FLASHINFER_SPEED if flashinfer else 1.0
         self._forced = os.environ.get("KTRAY_MLA_FORM")
         if self._forced and self._forced not in ("absorbed", "expanded"):
             raise KtrayError(f"KTRAY_MLA_FORM is {self._forced!r}; use absorbed or expanded, or unset it")

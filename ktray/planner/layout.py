@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ktray.attention.spec import PAGE_SIZE
-from ktray.attention.workspace import MOST_MULTIPROCESSORS, check_supported
+from ktray.attention.workspace import check_supported
 from ktray.errors import format_bytes
 from ktray.models.model import Model
 from ktray.ops.routing import check_gpu_routing
@@ -76,7 +76,7 @@ def _blank_plan(settings: Settings, model: Model, sizes: WeightSizes, pages: int
 def _with_even_split(blank: DeploymentPlan, seats: list[Seat], cluster: Cluster) -> list[Seat]:
     plan = seated(blank, seats, cluster)
     if plan.distinct_gpus:
-        check_supported(plan.attention, plan.attention_limits(0), MOST_MULTIPROCESSORS)
+        check_supported(plan.attention)
         check_gpu_routing(plan.model.routing)
     return with_layers(seats, even_split(plan))
 

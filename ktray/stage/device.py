@@ -44,7 +44,7 @@ def open_device(plan: DeploymentPlan, stage: int, model: Model, mailboxes: list[
         cause = "the NVIDIA driver is too old for it" if torch.version.cuda else "it was built without CUDA"
         raise PlanError(f"torch {torch.__version__} cannot use the GPU, as {cause}; {_NO_GPU_WAY_OUT}")
     try:
-        from ktray.attention.flashinfer import FlashInferAttention
+        from ktray.attention.gpu import GpuAttention
         from ktray.experts.gpu.exchange import GpuExchange
         from ktray.experts.gpu.mailboxes import CudaMailboxes
         from ktray.experts.gpu.probe import measure_gpu
@@ -54,12 +54,13 @@ def open_device(plan: DeploymentPlan, stage: int, model: Model, mailboxes: list[
         # Routers become F32, and the key half of a fused latent projection may become F16.
         gpu.prepare({F32, F16, *model.types(plan.stages[stage].layers)})
         rates = measure_gpu(gpu.device)
-        attention = FlashInferAttention(gpu, spec, limits)
+        attention = GpuAttention(gpu, spec, limits)
     except ModuleNotFoundError as error:
         raise PlanError(f"a GPU stage needs the package {error.name}; {_NO_GPU_WAY_OUT}") from None
     shards = CudaMailboxes(mailboxes, plan.captured_sequences, plan.settings.cuda_registration, not plan.shares_cores)
     in_host = {layer: model.experts(layer) for layer in plan.host_layers_of(stage)}
     exchange = GpuExchange(gpu, shards, in_host, plan.gpu_share(stage), rates)
+    exchange.notes += attention.notes
     return Device(gpu, attention, exchange, exchange)
 
 

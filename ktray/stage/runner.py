@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ktray.attention.base import Expanding
 from ktray.experts.client import ExpertClient
 from ktray.messages.step import StepPlan
 from ktray.models.decoder import Decoder
@@ -35,9 +36,10 @@ class Runner:
         """Captures every batch size, and on a GPU takes the memory of the largest step now instead of later."""
         device, plan, layers = self._device, self._plan, self._decoder.layers
         if self._on_gpu:
-            (chunk,) = largest_step(plan)
-            device.attention.prepare(make_batch([chunk]), captured=False)
-            self._forward(self._inputs[: chunk.size], layers, device.own_experts, rows=[0] * plan.max_sequences)
+            self._run_largest_step()
+            if isinstance(device.attention, Expanding):
+                with device.attention.absorbing_all():
+                    self._run_largest_step()
         for chunks in captured_steps(plan):
             inputs = self._inputs[: len(chunks)].zero_()
             device.attention.prepare(make_batch(chunks), captured=True)
@@ -81,6 +83,12 @@ class Runner:
         tokens = len(residual)
         self._staged_array[:tokens] = residual
         self._kept[:tokens].copy_(self._staged[:tokens])
+
+    def _run_largest_step(self) -> None:
+        (chunk,), device = largest_step(self._plan), self._device
+        device.attention.prepare(make_batch([chunk]), captured=False)
+        rows = [0] * self._plan.max_sequences
+        self._forward(self._inputs[: chunk.size], self._decoder.layers, device.own_experts, rows)
 
     def _replay(self, step: StepPlan) -> Callable[[], Tensor] | None:
         """The last stage's captures give logits, and no residual stream to score."""

@@ -34,12 +34,7 @@ def build(request):
         with instruction_set(request.param):
             yield on_cpu
         return
-    from ktray.attention.flashinfer import FlashInferAttention
-
-    def on_gpu(spec):
-        if request.param == "emulated" and not spec.fp8:
-            pytest.skip("float16 needs FlashInfer's kernels")
-        return Driver(ops, FlashInferAttention(ops, spec, LIMITS), spec)
+    from ktray.attention.gpu import GpuAttention
 
     with _open_gpu(request.param) as ops:
-        yield on_gpu
+        yield lambda spec: Driver(ops, GpuAttention(ops, spec, LIMITS), spec)

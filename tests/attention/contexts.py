@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 import torch
 
-from ktray.attention.flashinfer import FlashInferAttention
+from ktray.attention.gpu import GpuAttention
 from ktray.attention.spec import PAGE_SIZE, AttentionLimits, GqaSpec, pages_for
 from ktray.messages.step import Chunk
 from ktray.stage.batch import make_batch
@@ -21,7 +21,7 @@ class Contexts(Driver):
         counts = [pages_for(known + new) for known, new in shapes]
         tokens = sum(new for _, new in shapes)
         limits = AttentionLimits(1, sum(counts), tokens, len(shapes), PAGE_SIZE * max(counts))
-        super().__init__(ops, FlashInferAttention(ops, spec, limits), spec)
+        super().__init__(ops, GpuAttention(ops, spec, limits), spec)
         self._tables = np.split(np.random.default_rng(0).permutation(limits.pages), np.cumsum(counts)[:-1])
         generator = torch.Generator().manual_seed(2)
         self._entries = [_random_entries(spec, PAGE_SIZE * count, generator) for count in counts]

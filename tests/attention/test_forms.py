@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from ktray.attention import workspace
-from ktray.attention.flashinfer import FlashInferAttention
 from ktray.attention.forms import FormChooser
+from ktray.attention.gpu import GpuAttention
 from ktray.attention.spec import AttentionLimits, MlaSpec, pages_for
 from ktray.errors import KtrayError
 from ktray.messages.step import Chunk
@@ -114,7 +114,7 @@ def test_a_layer_matches_transformers_when_its_steps_mix_the_forms(gpu, form, fp
     tiny = tiny_model("deepseek_v3", form)
     model, steps = Model(tiny.path), [{0: 2, 1: 20, 2: 3, 3: 1}, {3: 18, 1: 1, 0: 9}, {2: 1, 0: 1}, {1: 12, 2: 10}]
     spec = dataclasses.replace(model.spec.attention, fp8=fp8)
-    attention = FlashInferAttention(gpu, spec, AttentionLimits(1, 12, 32, 4, 48))
+    attention = GpuAttention(gpu, spec, AttentionLimits(1, 12, 32, 4, 48))
     block, done = MlaBlock(model.spec, gpu, model.layer(0)), [0] * 4
     before, added = zip(*(first_attention(tiny, random_tokens(tiny, 33, seed)) for seed in range(4)), strict=True)
     for step in steps:
@@ -146,14 +146,14 @@ def test_a_layer_matches_transformers_when_its_steps_mix_the_forms(gpu, form, fp
 )
 def test_deepseek_expands_for_long_chunks_and_not_for_short_ones(shape, expands, multiprocessors, monkeypatch):
     monkeypatch.delenv("KTRAY_MLA_FORM", raising=False)
-    assert bool(FormChooser(mla(128), multiprocessors, hopper=False).split(batch_of([shape]))) == expands
+    assert bool(FormChooser(mla(128), multiprocessors, flashinfer=False).split(batch_of([shape]))) == expands
 
 
 def test_a_split_step_has_its_absorbed_sequences_first(monkeypatch):
     monkeypatch.delenv("KTRAY_MLA_FORM", raising=False)
     shapes = [(40, 1), (7, 2), (16, 500), (90, 1), (0, 400)]
     batch = batch_of(shapes)
-    split, order = FormChooser(mla(128), 82, hopper=False).split(batch), [0, 1, 3, 2, 4]
+    split, order = FormChooser(mla(128), 82, flashinfer=False).split(batch), [0, 1, 3, 2, 4]
     assert split.absorbed_rows == [slice(0, 3), slice(503, 504)]
     assert [(each.rows, each.index) for each in split.expanded] == [(slice(3, 503), 3), (slice(504, 904), 4)]
     assert split.batch.lengths.tolist() == [sum(shapes[i]) for i in order]
@@ -164,10 +164,10 @@ def test_a_split_step_has_its_absorbed_sequences_first(monkeypatch):
 
 def test_the_environment_can_keep_to_the_absorbed_form_and_a_misspelling_is_refused(monkeypatch):
     monkeypatch.setenv("KTRAY_MLA_FORM", "absorbed")
-    assert FormChooser(mla(128), 82, hopper=False).split(batch_of([(0, 4096)])) is None
+    assert FormChooser(mla(128), 82, flashinfer=False).split(batch_of([(0, 4096)])) is None
     monkeypatch.setenv("KTRAY_MLA_FORM", "expand")
     with pytest.raises(KtrayError, match="'expand'; use absorbed or expanded"):
-        FormChooser(mla(128), 82, hopper=False)
+        FormChooser(mla(128), 82, flashinfer=False)
 
 
 @pytest.mark.gpu
@@ -177,7 +177,7 @@ def test_a_chunk_at_128k_takes_no_more_memory_than_the_first_one_or_than_planned
     matrices = [*map(ops.load, head_weights(spec, Q8_0))]
     query, kv, norm = (torch.ones(shape, device=ops.device) for shape in ((tokens, 128, 192), (tokens, 576), (512,)))
     before, peaks = torch.cuda.memory_allocated(), []
-    attention = FlashInferAttention(ops, spec, limits)
+    attention = GpuAttention(ops, spec, limits)
     for known in (0, limits.context_length - tokens):
         attention.prepare(batch_of([(known, tokens)]), captured=False)
         torch.cuda.reset_peak_memory_stats()

@@ -10,7 +10,6 @@ import pytest
 
 from ktray.cli.doctor import host
 from ktray.cli.doctor.gpus import check_gpus
-from ktray.cli.doctor.software import check_software
 from ktray.experts.bandwidth import measure_bandwidth
 from ktray.planner.hardware import Hardware, probe_hardware
 
@@ -62,8 +61,8 @@ def test_a_machine_without_a_gpu_can_run(root, monkeypatch):
     assert (result.returncode, report["can_run"]) == (0, True)
     assert 1e7 < report["memory_bandwidth"] < 1e13
     findings = {finding["topic"]: finding for finding in report["findings"]}
-    assert findings.keys() >= {"instruction sets", "cores", "NUMA nodes", "shared memory", "GPUs", "nvcc", "FlashInfer"}
-    assert findings["C++ compiler"]["found"] == "c++ not found (only a GPU needs it)"
+    assert findings.keys() >= {"instruction sets", "cores", "NUMA nodes", "shared memory", "GPUs", "torch", "NVRTC"}
+    assert not findings.keys() & {"nvcc", "FlashInfer"}
     assert all(finding["remedy"] for finding in findings.values() if finding["status"] != "ok")
 
 
@@ -73,7 +72,7 @@ def test_errors_are_printed_with_their_remedies_and_fail_the_command(root, monke
     result = run_doctor()
     assert (result.returncode, result.stderr) == (1, "")
     text = " ".join(result.stdout.split())
-    for expected in ("'[avx9]'", "Unset KTRAY_CPU_ISA", "ok GPU 0 RTX 3090", "error C++ compiler", "Install g++"):
+    for expected in ("'[avx9]'", "Unset KTRAY_CPU_ISA", "ok GPU 0 RTX 3090"):
         assert expected in text
 
 
@@ -154,17 +153,6 @@ def test_a_broken_driver_is_quoted(root):
 def test_a_card_without_a_driver_is_found_on_the_bus(root, kind, status):
     write(root / "sys/bus/pci/devices/0000:01:00.0", {"vendor": "0x10de", "class": kind})
     assert [finding.status for finding in gpu_findings(root)] == [status]
-
-
-@pytest.mark.parametrize(("release", "status"), [("13.0", "ok"), ("11.5", "error"), (None, "error")])
-def test_the_toolkit_in_cuda_home_comes_before_the_one_on_the_path(root, monkeypatch, release, status):
-    add_tool(root, "bin/nvcc", "print('Cuda compilation tools, release 12.8, V12.8.93')")
-    if release:
-        add_tool(root, "cuda/bin/nvcc", f"print('Cuda compilation tools, release {release}, V{release}.1')")
-    monkeypatch.setenv("CUDA_HOME", str(root / "cuda"))
-    (nvcc,) = (finding for finding in check_software(has_gpu=True) if finding.topic == "nvcc")
-    assert nvcc.status == status
-    assert str(root / "cuda/bin/nvcc") in nvcc.found
 
 
 @pytest.mark.gpu

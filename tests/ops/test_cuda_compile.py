@@ -1,4 +1,4 @@
-"""The GPU kernels are compiled here for an RTX 3090, which needs no GPU."""
+"""The GPU kernels are compiled here for consumer cards, which needs no GPU."""
 
 import re
 import struct
@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ktray.attention import expanded, flashinfer, fp8
+from ktray.attention import expanded, gpu, paged, workspace
+from ktray.attention.spec import GqaSpec, MlaSpec
 from ktray.ops import cuda_experts, nvrtc
 from ktray.ops.cuda import kernels_for
 from ktray.weights.quant import Q6_K, QUANT_TYPES
 
-SM_86_SHARED_BYTES = 99 * 1024
+CONSUMER_CARDS = ("sm_86", "sm_89", "sm_120")  # the RTX 30, 40 and 50 series
+SHARED_BYTES = 99 * 1024
 
 
 def largest_shared_section(cubin):
@@ -35,13 +37,18 @@ def sources(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "types",
-    [pytest.param([Q6_K], id="one type"), pytest.param(QUANT_TYPES.values(), id="all", marks=pytest.mark.slow)],
+    ("types", "architecture"),
+    [
+        pytest.param([Q6_K], "sm_86", id="one type"),
+        *(pytest.param(QUANT_TYPES.values(), name, id=name, marks=pytest.mark.slow) for name in CONSUMER_CARDS),
+    ],
 )
-def test_every_kernel_compiles_for_sm_86_within_its_shared_memory(types):
+def test_every_kernel_compiles_for_consumer_cards_within_their_shared_memory(types, architecture):
     """Q6_K's tiles need the most, and the floats' gemv. The other decoders are compiled as host C++ too."""
-    listed = [*kernels_for(types), *cuda_experts.kernels_for(types), *flashinfer.GQA_DECODE.values()]
-    listed += [*fp8.KERNELS, *expanded.KERNELS]
+    listed = [*kernels_for(types), *cuda_experts.kernels_for(types), *gpu.GQA_DECODE.values(), *expanded.KERNELS]
+    for fp8 in (False, True):
+        specs = [GqaSpec(1, 1, size, 1, None, fp8) for size in workspace.GQA_HEAD_DIMS]
+        listed += map(paged.kernel_for, [*specs, MlaSpec(1, 512, 64, 1, None, fp8)])
     dynamic = {(kernel.file, kernel.name): kernel.shared_bytes for kernel in listed}
     # Any one kernel of a file brings with it all those that are not templates.
     for path in nvrtc.SOURCES.glob("*.cu"):
@@ -49,9 +56,10 @@ def test_every_kernel_compiles_for_sm_86_within_its_shared_memory(types):
             first = re.search(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", path.read_text())
             dynamic[path.name, f"ktray::{first[1]}"] = 0
     with ThreadPoolExecutor(4) as pool:
-        static = list(pool.map(lambda key: largest_shared_section(nvrtc.compile_kernel(*key, "sm_86")[1]), dynamic))
+        cubins = pool.map(lambda key: nvrtc.compile_kernel(*key, architecture)[1], dynamic)
+        static = [*map(largest_shared_section, cubins)]
     assert max(static) > 0
-    assert max(map(sum, zip(static, dynamic.values(), strict=True))) <= SM_86_SHARED_BYTES
+    assert max(map(sum, zip(static, dynamic.values(), strict=True))) <= SHARED_BYTES
 
 
 def test_a_compiled_kernel_comes_from_the_cache(sources, monkeypatch):

@@ -69,6 +69,8 @@ auto max(A a, B b) {
 }
 
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
+inline float power_of_two(float exponent) { return std::exp2(exponent); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __ldcg(const float* address) { return *address; }
 inline void prefetch(const void*) {}

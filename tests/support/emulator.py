@@ -79,27 +79,9 @@ class EmulatedOps(CudaOps):
         return replay
 
 
-class _FlashInferMla:
-    """Torch in place of FlashInfer's module for latent attention, outside a capture."""
-
-    def plan(self, partial_results, gpu_plan, host_plan, query_offsets, page_offsets, lengths, *settings):
-        ends = query_offsets.tolist()
-        return [(slice(*ends[i : i + 2]), int(page_offsets[i]), int(n)) for i, n in enumerate(lengths)], None
-
-    def run(self, partial_results, gpu_plan, sequences, q_latent, q_rope, latents, rotated, pages, out, *settings):
-        _, _, _, page_size, scale, *_ = settings
-        assert sequences[-1][0].stop == len(out)
-        for rows, first, length in sequences:
-            table = pages[first : first - (-length // page_size)]
-            values, keys = (part[table].flatten(0, 1)[:length].float() for part in (latents, rotated))
-            scores = (q_latent[rows].float() @ values.T + q_rope[rows].float() @ keys.T) * scale
-            hidden = torch.full((len(scores), length), -torch.inf).triu(1 + length - len(scores))
-            out[rows] = (scores + hidden[:, None]).softmax(-1) @ values
-
-
 @contextmanager
 def emulated_gpu(multiprocessors):
-    """Yields its `Ops`. New floats are NaN. Grouped-query attention in float16 needs FlashInfer, so it cannot run."""
+    """Yields its `Ops`. New floats are NaN."""
     ops = EmulatedOps()
 
     def call(kernel, grid, block, *arguments):
@@ -124,7 +106,6 @@ def emulated_gpu(multiprocessors):
         mock.patch.multiple(nvrtc.Kernel, __call__=call, load=lambda kernel: None),
         mock.patch.object(nvrtc, "_context"),
         mock.patch.multiple(torch.cuda, Event=mock.Mock, get_device_properties=lambda device: properties),
-        mock.patch("ktray.attention.flashinfer_build.load", return_value=_FlashInferMla()),
     ):
         torch.use_deterministic_algorithms(True)  # which fills what `torch.empty` returns
         try:

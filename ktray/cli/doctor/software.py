@@ -1,23 +1,29 @@
-"""Checks of torch, the compilers and FlashInfer. What only a GPU needs is no problem where there is none."""
+"""Checks of torch and the GPU's compilers. What this machine's GPUs do not need is no problem."""
 
 import importlib.metadata
-import os
 import re
-import shutil
-import subprocess
-import sysconfig
 
-from ktray.attention.toolkit import system_nvcc, wheel_nvcc
+from ktray.attention.toolkit import BuildError, working_nvcc
 from ktray.cli.doctor.finding import Finding
 
 _INSTALL = "Install ktray with its `cuda` extra."
+_WITHOUT_FLASHINFER = "Until then, models with latent attention are slower in long contexts."
 
 
 def check_software(has_gpu: bool) -> list[Finding]:
-    for_gpus = [_check_nvrtc(), _check_nvcc(), _check_host_compiler(), _check_ninja(), _check_flashinfer()]
-    if not has_gpu:
-        for_gpus = [f if f.status == "ok" else Finding(f.topic, f"{f.found} (only a GPU needs it)") for f in for_gpus]
-    return [_check_torch(has_gpu), *for_gpus]
+    torch, nvrtc = _check_torch(has_gpu), _check_nvrtc()
+    if not has_gpu and nvrtc.status != "ok":
+        nvrtc = Finding(nvrtc.topic, f"{nvrtc.found} (only a GPU needs it)")
+    if has_gpu and torch.status == "ok" and _has_hopper():
+        return [torch, nvrtc, _check_nvcc(), _check_flashinfer()]
+    return [torch, nvrtc]
+
+
+def _has_hopper() -> bool:
+    """Only an H100 or H200 runs a kernel of FlashInfer's."""
+    import torch
+
+    return any(torch.cuda.get_device_capability(index)[0] == 9 for index in range(torch.cuda.device_count()))
 
 
 def _check_torch(has_gpu: bool) -> Finding:
@@ -48,31 +54,11 @@ def _check_nvrtc() -> Finding:
 
 
 def _check_nvcc() -> Finding:
-    remedy = "Point CUDA_HOME at a CUDA toolkit, or unset it and install ktray with its `cuda` extra."
-    path = system_nvcc() or wheel_nvcc()
-    if not path:
-        return Finding("nvcc", "not found", "error", remedy)
-    release = re.search(r"release (\d+)\.\d+", _version_text(str(path)))
-    if not release:
-        return Finding("nvcc", f"{path} does not run", "error", remedy)
-    if int(release[1]) < 12:
-        remedy = "FlashInfer needs CUDA 12 or later. Point CUDA_HOME at a newer toolkit, or take this one off PATH."
-        return Finding("nvcc", f"{release[0]}, {path}", "error", remedy)
-    return Finding("nvcc", f"{release[0]}, {path}")
-
-
-def _check_host_compiler() -> Finding:
-    compiler = os.environ.get("CXX", "c++")
-    if text := _version_text(*compiler.split()):
-        return Finding("C++ compiler", text.splitlines()[0])
-    return Finding(
-        "C++ compiler", f"{compiler} not found", "error", "Install g++, with which FlashInfer builds kernels."
-    )
-
-
-def _check_ninja() -> Finding:
-    path = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
-    return Finding("ninja", path) if path else Finding("ninja", "not found", "error", _INSTALL)
+    try:
+        return Finding("nvcc", str(working_nvcc()))
+    except BuildError as error:
+        remedy = "Install g++ and ktray's `cuda` extra, or point CUDA_HOME at a toolkit that supports this system."
+        return Finding("nvcc", str(error), "warning", f"{remedy} {_WITHOUT_FLASHINFER}")
 
 
 def _check_flashinfer() -> Finding:
@@ -81,16 +67,9 @@ def _check_flashinfer() -> Finding:
         version = importlib.metadata.version("flashinfer-python")
         requirements = importlib.metadata.requires("ktray") or []
     except importlib.metadata.PackageNotFoundError as error:
-        return Finding("FlashInfer", f"{error.name} is not installed", "error", _INSTALL)
+        return Finding("FlashInfer", f"{error.name} is not installed", "warning", f"{_INSTALL} {_WITHOUT_FLASHINFER}")
     pinned = re.search(r"flashinfer-python==([\w.]+)", "\n".join(requirements))
     if pinned and pinned[1] != version.partition("+")[0]:
         remedy = f"ktray calls its internals, which change between versions. Run pip install {pinned[0]}."
         return Finding("FlashInfer", version, "warning", remedy)
     return Finding("FlashInfer", version)
-
-
-def _version_text(*command: str) -> str:
-    try:
-        return subprocess.run([*command, "--version"], capture_output=True, text=True, check=True, timeout=60).stdout
-    except (subprocess.SubprocessError, OSError):
-        return ""

@@ -1,4 +1,4 @@
-"""FlashInfer's planners and buffers, at the edges of a stage's limits."""
+"""Attention's plans and buffers on a GPU, at the edges of a stage's limits."""
 
 import dataclasses
 from array import array
@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from ktray.attention.flashinfer import FlashInferAttention
+from ktray.attention import flashinfer_build
+from ktray.attention.gpu import GpuAttention
 from ktray.attention.spec import PAGE_SIZE, AttentionLimits, GqaSpec, MlaSpec, Rope
 from ktray.attention.workspace import check_supported, gpu_workspace_bytes
 from ktray.errors import PlanError
@@ -37,7 +38,7 @@ LARGE = AttentionLimits(layers=1, pages=1, max_tokens=4096, max_sequences=64, co
 each_kind = pytest.mark.parametrize(
     ("spec", "hopper"),
     [(gqa(64, 4, 128), True), (gqa(7, 1, 64), True), (gqa(8, 8, 64), True)]
-    + [(mla(heads), hopper) for heads in (16, 128) for hopper in (True, False)]
+    + [(mla(heads), hopper) for heads in (16, 20, 128) for hopper in (True, False)]
     + [(dataclasses.replace(spec, fp8=True), False) for spec in (gqa(64, 4, 128), mla(128))],
     ids=name_of,
 )
@@ -82,17 +83,11 @@ def inputs(spec, values, device):
 
 
 @pytest.mark.parametrize(
-    ("spec", "limits", "message"),
-    [
-        (gqa(8, 2, 80), LARGE, "size 80"),
-        (dataclasses.replace(mla(16), rank=256), LARGE, r"256 \+ 64"),
-        (mla(20), LARGE, "20 heads"),
-        (mla(128), dataclasses.replace(LARGE, max_tokens=16384), "--chunk-size"),
-    ],
+    ("spec", "message"), [(gqa(8, 2, 80), "size 80"), (dataclasses.replace(mla(16), rank=256), r"256 \+ 64")]
 )
-def test_what_flashinfer_cannot_do_is_refused_with_the_numbers(spec, limits, message):
+def test_what_a_gpu_cannot_do_is_refused_with_the_numbers(spec, message):
     with pytest.raises(PlanError, match=message):
-        check_supported(spec, limits, multiprocessors=132)
+        check_supported(spec)
 
 
 def test_the_workspace_of_qwen3_30b_is_small():
@@ -100,11 +95,26 @@ def test_the_workspace_of_qwen3_30b_is_small():
 
 
 @pytest.mark.gpu
+def test_hopper_uses_flashinfer_for_latent_attention_unless_no_compiler_works(monkeypatch):
+    ops, limits = CudaOps(), dataclasses.replace(LARGE, max_tokens=16, max_sequences=1)
+    attention = GpuAttention(ops, mla(16), limits)
+    assert (attention.uses_flashinfer, attention.notes) == (ops.hopper, [])
+
+    monkeypatch.setenv("CC", "/nowhere/gcc")
+    monkeypatch.setattr(flashinfer_build, "load_mla", flashinfer_build.load_mla.__wrapped__)
+    attention = GpuAttention(ops, mla(16), limits)
+    assert ["does not work here" in note for note in attention.notes] == [True] * ops.hopper
+    attention.prepare(batch_on_page_zero([2], [2]), captured=False)
+    result = attend_evenly(attention, mla(16), inputs(mla(16), [1, -1], ops.device)).cpu()
+    assert result[:, 0, 0].tolist() == [1, 0]
+
+
+@pytest.mark.gpu
 @each_kind
 def test_the_most_demanding_steps_can_be_planned_within_the_promised_memory(spec, hopper):
     ops = CudaOps(hopper)
     before = torch.cuda.memory_allocated()
-    attention = FlashInferAttention(ops, spec, LARGE)
+    attention = GpuAttention(ops, spec, LARGE)
     longest = LARGE.context_length
     for sequences in (1, 2, 3, 33, 64):
         for length in (1, 129, longest):
@@ -121,7 +131,7 @@ def test_the_most_demanding_steps_can_be_planned_within_the_promised_memory(spec
 @each_kind
 def test_graphs_captured_at_length_one_replay_at_any_length(spec, hopper):
     ops = CudaOps(hopper)
-    attention = FlashInferAttention(ops, spec, dataclasses.replace(LARGE, max_tokens=16, max_sequences=3))
+    attention = GpuAttention(ops, spec, dataclasses.replace(LARGE, max_tokens=16, max_sequences=3))
     page = np.array([1] * 12 + [-1] * 4)
     replays, buffers = {}, {}
     for n in (3, 2, 1):
@@ -142,13 +152,13 @@ def test_graphs_captured_at_length_one_replay_at_any_length(spec, hopper):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(16, 2, 128), (12, 1, 64), (2, 2, 256)], ids=str)
-def test_a_captured_step_agrees_with_flashinfer_however_its_contexts_are_shared_out(shape):
+def test_a_captured_step_agrees_with_an_uncaptured_one_however_its_contexts_are_shared_out(shape):
     spec, ops = gqa(*shape), CudaOps()
     lengths = np.array([1, 16, 17, 320, 321, 1000])
     page_counts = -(-lengths // PAGE_SIZE)
     pages = np.split(np.random.default_rng(0).permutation(page_counts.sum()), page_counts.cumsum()[:-1])
     limits = AttentionLimits(1, int(page_counts.sum()), int(lengths.sum()), len(lengths), 1024)
-    attention = FlashInferAttention(ops, spec, limits)
+    attention = GpuAttention(ops, spec, limits)
     generator = torch.Generator().manual_seed(0)
     qkv = torch.randn(limits.max_tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_dim, generator=generator)
     norms = (torch.rand(2, spec.head_dim, generator=generator) + 1).to(ops.device)
@@ -171,7 +181,7 @@ def test_a_captured_step_agrees_with_flashinfer_however_its_contexts_are_shared_
 @each_kind
 def test_values_that_a_finished_sequence_left_behind_do_no_harm(spec, hopper):
     ops = CudaOps(hopper)
-    attention = FlashInferAttention(ops, spec, dataclasses.replace(LARGE, max_tokens=16, max_sequences=1))
+    attention = GpuAttention(ops, spec, dataclasses.replace(LARGE, max_tokens=16, max_sequences=1))
     attention.prepare(batch_on_page_zero([16], [16]), captured=False)
     attend_evenly(attention, spec, inputs(spec, [np.nan, np.inf, -np.inf, 1e30] * 4, ops.device))
     attention.prepare(batch_on_page_zero([1], [1]), captured=False)

@@ -1,29 +1,31 @@
-"""`Attention` on a GPU: FlashInfer's paged kernels, after kernels/gpu/attention.cu has prepared their operands.
+"""`Attention` on a GPU: kernels/gpu/attention.cu rotates and stores a step's tokens, and then a kernel attends.
 
-A captured step of grouped-query attention is so short that launches dominate it, so there
-kernels/gpu/gqa_decode.cu does everything in one. FP8 pages (fp8.py) and the expanded form of latent attention
-(expanded.py) have kernels of their own as well.
+That is paged.py's kernel, with three exceptions. A captured step of grouped-query attention in float16 is so short that
+launches dominate it, so kernels/gpu/gqa_decode.cu does everything in one. Latent attention takes its expanded form
+(expanded.py) for long chunks, and on Hopper FlashInfer's faster kernel (flashinfer_mla.py) for the others.
 
 All batch sizes and all graphs share one set of buffers. A graph fixes only the layout of the plan, which
 in a decode step depends on the number of sequences alone. `prepare` rewrites the contents before each step.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ktray.attention import flashinfer_build, workspace
+from ktray.attention import workspace
 from ktray.attention.base import Expanding
 from ktray.attention.expanded import ExpandedAttention
-from ktray.attention.flashinfer_step import StepBuffers
+from ktray.attention.flashinfer_mla import FlashInferMla
 from ktray.attention.forms import FormChooser, Split
-from ktray.attention.fp8 import Fp8Attention
 from ktray.attention.mover import PageMover
+from ktray.attention.paged import PagedAttention
 from ktray.attention.spec import PAGE_SIZE, AttentionLimits, AttentionSpec, GqaSpec, MlaSpec
+from ktray.attention.step_buffers import StepBuffers
+from ktray.attention.toolkit import BuildError
 from ktray.messages.step import Batch
 from ktray.ops.base import Matrix
 from ktray.ops.cuda import CudaOps
@@ -39,11 +41,6 @@ _HEADS_PER_BLOCK = 4
 # See kernels/gpu/gqa_decode.cu.
 _DECODE_HEADS, _DECODE_BLOCK, _MOST_SHARES = 8, (32, 10), 32
 _DECODE_BLOCKS = 1024  # in a launch; those that a short context does not need still take a moment to end
-
-# FlashInfer's codes. Its functions take no keywords, hence the comments at each call.
-_CAUSAL = 1
-_TOKEN_MAJOR = 0
-_NO_WINDOW = -1
 
 
 class _Rope(ctypes.Structure):
@@ -77,32 +74,36 @@ class _Contexts(ctypes.Structure):
     )
 
 
-class FlashInferAttention(Expanding):
+class GpuAttention(Expanding):
     """The constructor builds or loads every kernel, so it should run before weights are read."""
 
     def __init__(self, ops: CudaOps, spec: AttentionSpec, limits: AttentionLimits) -> None:
+        workspace.check_supported(spec)
+        self.notes: list[str] = []  # for the user
         self._spec = spec
         self._device = device = ops.device
         multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        workspace.check_supported(spec, limits, multiprocessors)
 
         size = workspace.partial_result_bytes(spec, multiprocessors)
         self._partial_results = torch.zeros(size, dtype=torch.uint8, device=device)
-        self._step = StepBuffers(limits, workspace.plan_bytes(spec, limits, multiprocessors), device)
-        self._fp8 = Fp8Attention(spec, self._step, self._partial_results, multiprocessors) if spec.fp8 else None
+        self._step = StepBuffers(spec, limits, device)
+        self._paged = self._open_paged(ops, limits, multiprocessors)
+        self.uses_flashinfer = isinstance(self._paged, FlashInferMla)
         self._forms = self._expanded = None
-        if isinstance(spec, MlaSpec) and workspace.can_expand(spec):
-            self._forms = FormChooser(spec, multiprocessors, ops.hopper)
-            self._expanded = ExpandedAttention(ops, spec, limits)
-
-        self._caches: list[Sequence[Tensor]]
-        if self._fp8:
-            (_GQA_STORE_FP8 if isinstance(spec, GqaSpec) else _MLA_STORE).load()
-            page_bytes = PAGE_SIZE * spec.cache_bytes_per_token
-            cache = torch.zeros(limits.layers, 1, limits.pages, page_bytes, dtype=torch.uint8, device=device)
-            self._caches = [layer.unbind() for layer in cache]
+        if isinstance(spec, GqaSpec):
+            load_all([_GQA_STORE_FP8] if spec.fp8 else [_GQA_STORE, GQA_DECODE[spec.head_dim]])
         else:
-            cache = self._open_float16(ops, limits)
+            _MLA_STORE.load()
+            if workspace.can_expand(spec):
+                self._forms = FormChooser(spec, multiprocessors, self.uses_flashinfer)
+                self._expanded = ExpandedAttention(ops, spec, limits)
+
+        # Grouped-query attention in float16 keeps keys and values apart. Other caches have one part.
+        parts = 2 if isinstance(spec, GqaSpec) and not spec.fp8 else 1
+        part_bytes = PAGE_SIZE * spec.cache_bytes_per_token // parts
+        # Zeros, because a kernel may multiply the unused end of a page by a zero probability.
+        cache = torch.zeros(limits.layers, parts, limits.pages, part_bytes, dtype=torch.uint8, device=device)
+        self._caches = [layer.unbind() for layer in cache]
         self._mover = PageMover(cache)
 
         self._frequencies = torch.tensor(spec.rope.frequencies, dtype=torch.float32, device=device)
@@ -114,24 +115,20 @@ class FlashInferAttention(Expanding):
             spec.rope.magnitude,
         )
         self._arrivals = torch.zeros(limits.max_sequences * spec.heads, dtype=torch.int32, device=device)
-        self._plan_layout: Any = None
-        self._gqa_indices: tuple[Tensor, ...] = ()
-        self._captured = False
+        self._decodes_in_one_launch = False
         self._split: Split | None = None
 
     def prepare(self, batch: Batch, captured: bool) -> None:
         spec, step = self._spec, self._step
-        self._captured = captured
+        self._decodes_in_one_launch = captured and isinstance(spec, GqaSpec) and not spec.fp8
         self._split = split = self._forms.split(batch) if self._forms and not captured else None
         sequences = len(batch.lengths)
         if split:
             batch, sequences = split.batch, sequences - len(split.expanded)
         step.write(batch)
-        if sequences and self._fp8:
-            self._fp8.plan(np.diff(batch.query_offsets)[:sequences], batch.lengths[:sequences], captured)
-        elif sequences and not (captured and isinstance(spec, GqaSpec)):
-            self._plan(batch, sequences)
-        step.upload(batch)
+        if sequences and not self._decodes_in_one_launch:
+            self._paged.plan(batch, sequences, captured)
+        step.upload(batch, self.uses_flashinfer)
 
     def export_pages(self, pages: Sequence[int], memory: np.ndarray, rows: Sequence[int]) -> None:
         self._mover.export_pages(pages, memory, rows)
@@ -147,68 +144,28 @@ class FlashInferAttention(Expanding):
         addresses = (None if x is None else x.data_ptr() for x in (keys, values, qkv, q_norm, k_norm, step["slots"]))
         description = _GqaStep(*addresses, qkv.stride(0), spec.heads, spec.kv_heads, eps)
         out = self._halves(tokens, spec.head_dim)
-        if self._captured and not self._fp8:
+        if self._decodes_in_one_launch:
             self._decode(spec, out, description)
-            return out.view(tokens, -1)
-        queries = self._halves(tokens, spec.head_dim)
-        shape = _warp_per_head(tokens, spec.heads + 2 * spec.kv_heads)
-        if self._fp8:
-            _GQA_STORE_FP8(*shape, queries, description, spec.head_dim, self._rope)
-            self._fp8.attend(out, queries, keys)
-            return out.view(tokens, -1)
-        _GQA_STORE(*shape, queries, description, spec.head_dim, self._rope)
-        self._module.paged_run(
-            self._partial_results,
-            step["plan"],
-            self._plan_layout,
-            queries,
-            keys,
-            values,
-            *self._gqa_indices,
-            out,
-            None,  # log-sum-exp
-            _CAUSAL,
-            _TOKEN_MAJOR,
-            _NO_WINDOW,
-            False,  # programmatic dependent launch
-            *[None] * 8,  # custom masks, ALiBi slopes, multi-item scoring, cache scales
-            0.0,  # soft cap
-            float(spec.scale),
-            1.0,  # two settings for FlashInfer's own RoPE, which is off
-            1.0,
-            0,  # multi-item scoring again
-        )
+        else:
+            queries, store = self._halves(tokens, spec.head_dim), _GQA_STORE_FP8 if spec.fp8 else _GQA_STORE
+            shape = _warp_per_head(tokens, spec.heads + 2 * spec.kv_heads)
+            store(*shape, queries, description, spec.head_dim, self._rope)
+            self._paged.attend(out, queries, self._caches[layer])
         return out.view(tokens, -1)
 
     def mla(self, layer: int, q_latent: Tensor, q_rope: Tensor, kv: Tensor, norm: Tensor, eps: float) -> Tensor:
-        spec, step = self._spec, self._step.gpu
-        assert isinstance(spec, MlaSpec)
-        tokens, widths = len(kv), [spec.rank, spec.rope_dim]
-        cache, *cache_parts = self._caches[layer]
         queries = self._store_latents(layer, q_latent, q_rope, kv, norm, eps)
-        out = self._halves(tokens, spec.rank)
-        if self._fp8:
-            self._fp8.attend(out, queries, cache)
-            return out
-        self._module.run(
-            self._partial_results,
-            step["plan"],
-            self._plan_layout,
-            *queries.split(widths, dim=-1),
-            *cache_parts,
-            step["pages"],
-            out,
-            None,  # log-sum-exp
-            _CAUSAL,
-            spec.heads,
-            PAGE_SIZE,
-            float(spec.scale),
-            False,  # the base of the log-sum-exp
-            1.0,  # three scales for an 8-bit cache
-            1.0,
-            None,
-        )
+        out = self._halves(len(kv), q_latent.shape[2])
+        self._paged.attend(out, queries, self._caches[layer])
         return out
+
+    @contextlib.contextmanager
+    def absorbing_all(self) -> Iterator[None]:
+        forms, self._forms = self._forms, None
+        try:
+            yield
+        finally:
+            self._forms = forms
 
     def absorbed_rows(self) -> list[slice] | None:
         return self._split.absorbed_rows if self._split else None
@@ -229,25 +186,16 @@ class FlashInferAttention(Expanding):
             self._expanded.attend(out[rows], queries, pages, table, int(batch.lengths[index]))
         return out
 
-    def _open_float16(self, ops: CudaOps, limits: AttentionLimits) -> Tensor:
-        """Loads FlashInfer's kernels, and makes the cache that they read: [layers, parts, pages, ...]."""
+    def _open_paged(
+        self, ops: CudaOps, limits: AttentionLimits, multiprocessors: int
+    ) -> PagedAttention | FlashInferMla:
         spec = self._spec
-        if isinstance(spec, GqaSpec):
-            load_all([_GQA_STORE, GQA_DECODE[spec.head_dim]])
-            self._module = flashinfer_build.load(flashinfer_build.gqa_recipe, spec.head_dim)
-            shape: tuple[int, ...] = (2, limits.pages, PAGE_SIZE, spec.kv_heads, spec.head_dim)
-        else:
-            _MLA_STORE.load()
-            self._module = flashinfer_build.load(flashinfer_build.mla_recipe, ops.hopper)
-            shape = (limits.pages, PAGE_SIZE, spec.rank + spec.rope_dim)
-        # Zeros, because a kernel may multiply the unused end of a page by a zero probability.
-        cache = torch.zeros(limits.layers, *shape, dtype=torch.float16, device=ops.device)
-        # Keys and values, or whole entries and then their latent and rotated parts.
-        self._caches = [
-            layer.unbind() if isinstance(spec, GqaSpec) else (layer, *layer.split([spec.rank, spec.rope_dim], -1))
-            for layer in cache
-        ]
-        return cache if isinstance(spec, GqaSpec) else cache[:, None]
+        if ops.hopper and isinstance(spec, MlaSpec) and workspace.suits_flashinfer(spec, limits):
+            try:
+                return FlashInferMla(spec, self._step, self._partial_results)
+            except BuildError as error:
+                self.notes.append(f"long contexts will be slower without FlashInfer: {error}")
+        return PagedAttention(spec, self._step, self._partial_results, multiprocessors)
 
     def _store_latents(
         self, layer: int, q_plain: Tensor, q_rope: Tensor, kv: Tensor, norm: Tensor, eps: float, first: int = 0
@@ -277,45 +225,6 @@ class FlashInferAttention(Expanding):
             rope,
         )
         return queries
-
-    def _plan(self, batch: Batch, sequences: int) -> None:
-        """For that many of the batch's first."""
-        spec, step = self._spec, self._step
-        buffers = (
-            self._partial_results,
-            step.gpu["plan"],
-            step.host["plan"],
-            step.host["query_offsets"],
-            step.host["page_offsets"],
-            step.host["lengths"][:sequences],  # the MLA planner counts these
-        )
-        if isinstance(spec, GqaSpec):
-            self._plan_layout = self._module.plan(
-                *buffers,
-                len(batch.positions),
-                sequences,
-                spec.heads,
-                spec.kv_heads,
-                PAGE_SIZE,
-                False,  # for a graph
-                spec.head_dim,  # of keys
-                spec.head_dim,  # of values
-                True,  # causal
-                _NO_WINDOW,
-                -1,  # contexts are split as the planner sees fit,
-                False,  # which is not disabled
-                0,  # blocks left to other kernels
-                0,  # the query length of every sequence, or 0 if they may differ
-                False,  # and it is the same at every replay
-            )
-            self._gqa_indices = (
-                step.gpu["query_offsets"][: sequences + 1],
-                step.gpu["page_offsets"][: sequences + 1],
-                step.gpu["pages"],
-                step.gpu["last_page_lengths"][:sequences],
-            )
-        else:
-            self._plan_layout, _ = self._module.plan(*buffers, spec.heads, spec.rank, True)
 
     def _decode(self, spec: GqaSpec, out: Tensor, description: _GqaStep) -> None:
         sequences, step = out.shape[0], self._step.gpu

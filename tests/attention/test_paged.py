@@ -1,4 +1,4 @@
-"""The GPU's own kernels for FP8 pages, where contexts are long enough to be shared out among blocks."""
+"""The GPU's own kernels for paged attention, where contexts are long enough to be shared out among blocks."""
 
 import dataclasses
 
@@ -7,27 +7,30 @@ import pytest
 import torch
 
 from ktray.attention import workspace
-from ktray.attention.flashinfer_step import StepBuffers
-from ktray.attention.fp8 import Fp8Attention
+from ktray.attention.paged import PagedAttention
 from ktray.attention.spec import AttentionLimits, GqaSpec, MlaSpec
-from ktray.errors import PlanError
+from ktray.attention.step_buffers import StepBuffers
+from ktray.messages.step import Batch
 from tests.attention.contexts import Contexts
 from tests.attention.driver import causal, inputs, project, rope
 from tests.support.emulator import emulated_gpu
 
 
 def gqa(heads, kv_heads, size):
-    return GqaSpec(heads, kv_heads, size, size**-0.5, rope(size), fp8=True)
+    return GqaSpec(heads, kv_heads, size, size**-0.5, rope(size))
 
 
 def mla(heads):
-    return MlaSpec(heads, 512, 64, 0.04, rope(64, interleaved=True), fp8=True)
+    return MlaSpec(heads, 512, 64, 0.04, rope(64, interleaved=True))
 
 
 def name_of(value):
     if isinstance(value, GqaSpec):
         return f"gqa-{value.heads}x{value.head_dim}"
     return f"mla-{value.heads}" if isinstance(value, MlaSpec) else None
+
+
+each_kv_dtype = pytest.mark.parametrize("fp8", [False, True], ids=["float16", "fp8"])
 
 
 def slow(*values):
@@ -58,8 +61,9 @@ def check_step(contexts, attend):
     ],
     ids=name_of,
 )
-def test_chunks_and_single_tokens_after_long_contexts_match_float64(gpu, spec, shapes):
-    contexts = Contexts(gpu, spec, shapes)
+@each_kv_dtype
+def test_chunks_and_single_tokens_after_long_contexts_match_float64(gpu, spec, shapes, fp8):
+    contexts = Contexts(gpu, dataclasses.replace(spec, fp8=fp8), shapes)
     contexts.fill()
     contexts.prepare_step()
     check_step(contexts, contexts.attend)
@@ -70,7 +74,9 @@ def test_chunks_and_single_tokens_after_long_contexts_match_float64(gpu, spec, s
     [(gqa(7, 1, 64), [2000, 0, 130]), (mla(20), [17, 1000]), slow(gqa(32, 4, 128), [9000]), slow(mla(128), [5000])],
     ids=name_of,
 )
-def test_a_graph_captured_at_length_one_replays_at_any_length(gpu, spec, lengths):
+@each_kv_dtype
+def test_a_graph_captured_at_length_one_replays_at_any_length(gpu, spec, lengths, fp8):
+    spec = dataclasses.replace(spec, fp8=fp8)
     contexts = Contexts(gpu, spec, [(length, 1) for length in lengths])
     x = inputs(spec, len(lengths)).to(gpu.device)
     contexts.prepare_step(starts=[0] * len(lengths), captured=True)
@@ -88,28 +94,30 @@ def test_a_graph_captured_at_length_one_replays_at_any_length(gpu, spec, lengths
 
 @pytest.mark.parametrize("multiprocessors", [28, 82, 132])
 @pytest.mark.parametrize("spec", [gqa(7, 1, 64), gqa(64, 8, 128), gqa(32, 32, 256), mla(20), mla(128)], ids=name_of)
-def test_no_step_overruns_the_partial_results_or_a_graphs_grids(spec, multiprocessors):
+@each_kv_dtype
+def test_no_step_overruns_the_partial_results_or_a_graphs_grids(spec, multiprocessors, fp8):
+    spec = dataclasses.replace(spec, fp8=fp8)
     limits = AttentionLimits(layers=1, pages=1, max_tokens=4096, max_sequences=64, context_length=16)
     room, rng = workspace.partial_result_bytes(spec, multiprocessors), np.random.default_rng(0)
     part_bytes = spec.heads * (2 * (spec.head_dim if isinstance(spec, GqaSpec) else spec.rank) + 4)
     with emulated_gpu(multiprocessors) as ops:
-        step = StepBuffers(limits, workspace.plan_bytes(spec, limits, multiprocessors), ops.device)
-        attention = Fp8Attention(spec, step, torch.empty(room, dtype=torch.uint8), multiprocessors)
+        step = StepBuffers(spec, limits, ops.device)
+        attention = PagedAttention(spec, step, torch.empty(room, dtype=torch.uint8), multiprocessors)
     fullest = 0
     for captured in [True, False] * 300:
         sequences = int(2 ** rng.uniform(0, 6))
         tokens = np.int32(2 ** rng.uniform(0, 0 if captured else 6, sequences))
-        attention.plan(tokens, tokens + np.int32(2 ** rng.uniform(0, 20, sequences)) - 1, captured)
-        blocks, merged, parts = step.host["plan"].view(3, -1)[:, sequences].tolist()
+        lengths = tokens + np.int32(2 ** rng.uniform(0, 20, sequences)) - 1
+        attention.plan(Batch(np.cumsum([0, *tokens]), lengths, *[None] * 4), sequences, captured)
+        blocks, merged, parts = step.host["totals"].view(3, -1)[:, sequences].tolist()
         assert blocks <= attention._blocks
         assert merged <= attention._merged_tokens
         fullest = max(fullest, parts * part_bytes)
     assert 0 < fullest <= room
 
 
-def test_fp8_takes_head_counts_and_chunks_that_flashinfer_does_not():
-    limits = AttentionLimits(layers=1, pages=1, max_tokens=16384, max_sequences=1, context_length=16384)
-    for spec in (mla(20), mla(128)):
-        workspace.check_supported(spec, limits, 82)
-        with pytest.raises(PlanError, match=r"20 heads|--chunk-size"):
-            workspace.check_supported(dataclasses.replace(spec, fp8=False), limits, 82)
+def test_head_counts_and_chunks_that_flashinfer_cannot_take_are_left_to_these_kernels():
+    limits = AttentionLimits(layers=1, pages=1, max_tokens=4096, max_sequences=1, context_length=16384)
+    assert workspace.suits_flashinfer(mla(128), limits)
+    assert not workspace.suits_flashinfer(mla(20), limits)
+    assert not workspace.suits_flashinfer(mla(128), dataclasses.replace(limits, max_tokens=16384))

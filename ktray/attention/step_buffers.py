@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ktray.attention.spec import PAGE_SIZE, AttentionLimits
+from ktray.attention.spec import AttentionLimits, AttentionSpec
 from ktray.attention.workspace import index_counts
 from ktray.messages.step import Batch
 
@@ -11,14 +11,15 @@ from ktray.messages.step import Batch
 class StepBuffers:
     """A pinned buffer and its twin on the GPU. Both hold the kernels' plan, then the step's indices."""
 
-    def __init__(self, limits: AttentionLimits, plan_bytes: int, device: torch.device) -> None:
-        counts = {"plan": plan_bytes // 4} | index_counts(limits)
+    def __init__(self, spec: AttentionSpec, limits: AttentionLimits, device: torch.device) -> None:
+        counts = index_counts(spec, limits)
         self._pinned = torch.zeros(sum(counts.values()), dtype=torch.int32, pin_memory=device.type == "cuda")
         self._twin = torch.zeros(len(self._pinned), dtype=torch.int32, device=device)
         self.host = dict(zip(counts, self._pinned.split([*counts.values()]), strict=True))
         self.gpu = dict(zip(counts, self._twin.split([*counts.values()]), strict=True))
         self._arrays = {name: part.numpy() for name, part in self.host.items()}
         self._pages_start = len(self._pinned) - counts["pages"]
+        self._flashinfer_words = counts["flashinfer_plan"]
         self._uploaded = torch.cuda.Event()
 
     def write(self, batch: Batch) -> None:
@@ -27,14 +28,13 @@ class StepBuffers:
         self._put("query_offsets", batch.query_offsets)
         self._put("page_offsets", batch.page_offsets)
         self._put("lengths", batch.lengths)
-        self._put("last_page_lengths", (batch.lengths - 1) % PAGE_SIZE + 1)
         self._put("positions", batch.positions)
         self._put("slots", batch.slots)
         self._put("pages", batch.pages)
 
-    def upload(self, batch: Batch) -> None:
-        used = self._pages_start + len(batch.pages)
-        self._twin[:used].copy_(self._pinned[:used], non_blocking=True)
+    def upload(self, batch: Batch, with_flashinfer_plan: bool) -> None:
+        used = slice(0 if with_flashinfer_plan else self._flashinfer_words, self._pages_start + len(batch.pages))
+        self._twin[used].copy_(self._pinned[used], non_blocking=True)
         self._uploaded.record()
 
     def _put(self, name: str, values: np.ndarray) -> None:
