@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import huggingface_hub
+import numpy as np
 import pytest
 import safetensors
 
@@ -88,20 +89,27 @@ At a quarter to twelve the fog lifted, all at once, like a cloth pulled off a ta
 '''
 
 
-@functools.cache
-def hub_folder(name):
-    """Uses the network only if the Hugging Face cache lacks a file."""
-    cached = [huggingface_hub.try_to_load_from_cache(name, file) for file in _FILES]
-    if all(isinstance(path, str) for path in cached):
-        return Path(cached[0]).parent
+def _hub_file(name, file):
+    """Uses the network only if the Hugging Face cache lacks it."""
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, file), str):
+        return Path(cached)
     if huggingface_hub.is_offline_mode():
         pytest.skip(f"{name} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set")
-    first, *_ = (huggingface_hub.hf_hub_download(name, file) for file in _FILES)  # a mirror may lack the listing
-    return Path(first).parent
+    return Path(huggingface_hub.hf_hub_download(name, file))
+
+
+@functools.cache
+def hub_folder(name):
+    first, *_ = (_hub_file(name, file) for file in _FILES)  # one by one, since a mirror may lack the listing
+    return first.parent
 
 
 def granite_folder():
     return hub_folder(GRANITE)
+
+
+def granite_file(file):
+    return _hub_file(GRANITE, file)
 
 
 def granite_gguf(mix):
@@ -122,9 +130,26 @@ def reference_model(path):
     if Path(path).is_dir():
         config, tensors = _checkpoint(Path(path))
     else:
-        config, tensors = _checkpoint(granite_folder())
+        config = _read_json(granite_file("config.json"))
+        tensors = {name: np.full(shape, np.nan, np.float32) for name, shape in _shapes(config).items()}
         convert.load_gguf_into(path, config, tensors)
     return convert.transformers_model(config, tensors)
+
+
+def _shapes(config):
+    """Of the published checkpoint's tensors, so that a GGUF can be checked without it."""
+    hidden, width, experts = config["hidden_size"], config["intermediate_size"], config["num_local_experts"]
+    kv = config["num_key_value_heads"] * convert.head_dim(config)
+    layer = {f"self_attn.{part}_proj": (kv if part in "kv" else hidden, hidden) for part in "qkvo"}
+    layer |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    layer |= {
+        "block_sparse_moe.router.layer": (experts, hidden),
+        "block_sparse_moe.input_linear": (experts, 2 * width, hidden),
+        "block_sparse_moe.output_linear": (experts, hidden, width),
+    }
+    shapes = {f"layers.{i}.{name}": shape for i in range(config["num_hidden_layers"]) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (config["vocab_size"], hidden), "norm": (hidden,)}
+    return {f"model.{name}.weight": shape for name, shape in shapes.items()}
 
 
 def _checkpoint(folder):
