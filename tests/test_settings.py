@@ -18,7 +18,7 @@ def options_table():
     rows = ["| option | default | meaning |", "|---|---|---|"]
     for option in get_command(app).commands["serve"].params[1:]:
         names = ", ".join(f"`{name}`" for name in option.opts + option.secondary_opts)
-        default = {None: "", True: "on", False: "off"}.get(option.default, option.default)
+        default = {"None": "", "True": "on", "False": "off"}.get(str(option.default), option.default)
         rows.append(f"| {names} | {default} | {option.help} |")
     return "\n".join(rows) + "\n"
 
