@@ -1,6 +1,7 @@
 """Binds the deployments into a Serve application."""
 
 import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,10 +10,10 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from ktray.api.access import ApiKey
+from ktray.cluster.checked_router import CheckedRouter
 from ktray.cluster.engine_deployment import EngineDeployment
 from ktray.cluster.replica_chooser import ReplicaChooser
 from ktray.cluster.reporter import Reporter
-from ktray.cluster.router_deployment import RouterDeployment
 from ktray.settings import Settings
 
 ROUTER = "Router"
@@ -28,11 +29,12 @@ def bind_application(models: Sequence[Settings], report: Reporter, key: ApiKey |
         "graceful_shutdown_wait_loop_s": 0.5,
     }
     replicas, engines = sum(settings.most_replicas for settings in models), []
+    deploy_id = secrets.token_hex(8)
     for settings, name in zip(models, _engine_names(models), strict=True):
         engine: Any = serve.deployment(name=name, **common, **_engine_options(settings))(EngineDeployment)
         label = f"{settings.served_name}: " if models[1:] else ""
-        engines.append(engine.bind(settings, replicas, replace(report, label=label)))
-    router: Any = serve.deployment(name=ROUTER, **common)(RouterDeployment)
+        engines.append(engine.bind(settings, replicas, deploy_id, replace(report, label=label)))
+    router: Any = serve.deployment(name=ROUTER, **common)(CheckedRouter)
     return router.bind(models, key, report, *engines)
 
 

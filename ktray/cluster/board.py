@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ray.experimental import internal_kv
 
+from ktray.cluster.fingerprint import Fingerprint
 from ktray.messages.generation import Health
 from ktray.messages.progress import Event, Failure, Progress, Waiting
 
@@ -18,6 +19,7 @@ class Board:
 
     application: str
     deployment: str
+    deploy_id: str = ""  # differs each time that the application is deployed
 
     def post(self, event: Event) -> None:
         match event:
@@ -37,6 +39,12 @@ class Board:
         values = {key.decode().removeprefix(self._prefix): json.loads(value) for key, value in found.items() if value}
         status, cause = values.pop(_STATE, ["loading", None])
         return Health(status, 0, cause, {key.removeprefix(_TASK): value for key, value in values.items()})
+
+    def first_fingerprint(self, own: Fingerprint) -> Fingerprint:
+        """The fingerprint that the first replica of this deploy gave. `clear` leaves it."""
+        key = f"fingerprint/{self.deploy_id}/{self.deployment}"
+        internal_kv._internal_kv_put(key, json.dumps(own), overwrite=False, namespace=_NAMESPACE)
+        return json.loads(internal_kv._internal_kv_get(key, namespace=_NAMESPACE))
 
     @property
     def _prefix(self) -> str:

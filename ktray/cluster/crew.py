@@ -17,10 +17,10 @@ from ktray.cluster.prefix_cache import DISK, DISK_OPTIONS, DiskActor, KVCacheMan
 from ktray.cluster.reporter import Reporter
 from ktray.cluster.shard_actor import ShardActor, ShardWork, shard_options
 from ktray.cluster.stage_actor import StageActor, stage_options
+from ktray.cluster.weight_guard import WeightGuard
 from ktray.cluster.wiring import Wiring
-from ktray.errors import KtrayError, UnavailableError
+from ktray.errors import UnavailableError
 from ktray.experts.slices import SliceFile
-from ktray.kvcache.disk.weights import WeightFiles
 from ktray.messages.pages import Held
 from ktray.messages.progress import Note, Progress
 from ktray.messages.rates import Rates, slowest, together
@@ -28,10 +28,6 @@ from ktray.scheduler.driver import Workers
 from ktray.scheduler.metrics import Metrics
 
 MANAGER = "the KV-cache manager"
-
-
-class MustReload(KtrayError):
-    """Replacing actors cannot mend it, so the replica ends, and Serve plans another."""
 
 
 class Crew:
@@ -44,10 +40,10 @@ class Crew:
         self.disk: Member | None = None  # nothing depends on it, and Ray restarts it
         self.wiring: Wiring | None = None
         self.rates: Rates | None = None
+        self.weights = WeightGuard(placement)
         self._watchers: dict[Member, asyncio.Task[None]] = {}
         self._runs: dict[Member, asyncio.Task[None]] = {}
         self._slices: dict[int, SliceFile | None] = {}  # of shards that have copies, if their agent keeps them
-        self._weights: list[WeightFiles] = []  # on each host, as they were before the first load
         self._copying_hosts: set[int] = set()  # whose GPUs can pin the experts only once the shards have copied them
         self._load_seconds = math.inf  # for each call that loads; nothing is known of the first load's pace
         self._has_kv = False
@@ -71,10 +67,7 @@ class Crew:
     async def assemble(self, held: list[Held]) -> Workers:
         """At first, and after `rest`. `held` stays cached unless a stage was lost."""
         plan, start = self._plan, time.monotonic()
-        if not self._weights:
-            sites = self._placement.sites
-            self._weights = await all_of(*(site.agent.call("weight_files", site.model_path) for site in sites))
-        await self._start_missing()
+        is_loading = await self._start_missing()
         for index, stage in enumerate(self.stages):
             await stage.call("connect_shards", [self.shards[shard].actor for shard in plan.shards_of(index)])
         new = [stage for stage in self.stages if not stage.is_loaded]
@@ -94,6 +87,8 @@ class Crew:
         if not self.rates:
             self._load_seconds = plan.settings.step_timeout + time.monotonic() - start
         self.rates = slowest(measured)
+        if is_loading:
+            await self.weights.check_unreplaced(self._load)
 
         self._epoch += 1
         self.wiring = Wiring(plan, self.stages, self._epoch)
@@ -105,7 +100,7 @@ class Crew:
             member.is_loaded = True
         self._has_kv = True
         self._runs = {stage: asyncio.create_task(self._run(stage)) for stage in self.stages}
-        return self.wiring.workers(self.members[MANAGER], self.disk, self._report)
+        return self.wiring.workers(self.members[MANAGER], self.disk, self.weights, self._report)
 
     async def rest(self, seconds: float) -> list[str]:
         """Stops all work, within `seconds`, and ends the members that are broken. Returns their faults."""
@@ -130,9 +125,11 @@ class Crew:
             task.cancel()
         if self.wiring:
             self.wiring.close()
+        self.weights.close()
         self._placement.release()
 
-    async def _start_missing(self) -> None:
+    async def _start_missing(self) -> bool:
+        """Returns whether any of the new members reads the model's files."""
         plan, placement, started = self._plan, self._placement, [a for a in self.agents if not a.process]
 
         def start(name: str, kind: type, host: int, *arguments: Any, **options: Any) -> None:
@@ -143,7 +140,8 @@ class Crew:
         if plan.has_disk_tier and not self.disk:
             options = DISK_OPTIONS | placement.inside(0)
             # It gets the weights as they were before any load, so that on a restart it cannot take newer ones for them.
-            self.disk = Member(DISK, DiskActor, 0, placement.plan_on(0), self._weights[0], self._report, **options)
+            files = await self.agents[0].call("weight_files", placement.sites[0].model_path)
+            self.disk = Member(DISK, DiskActor, 0, placement.plan_on(0), files, self._report, **options)
         start(MANAGER, KVCacheManager, 0)
         for index, stage in enumerate(plan.stages):
             start(f"stage {index}", StageActor, stage.host, index, **stage_options(plan))
@@ -151,8 +149,8 @@ class Crew:
             start(f"expert shard {index}", ShardActor, shard.host, index, **shard_options(plan))
         for member, process in zip(started, await all_of(*(each.vital("process") for each in started)), strict=True):
             member.process = process
-        if self.rates and any(member.kind in (StageActor, ShardActor) for member in started):
-            await self._check_weights()
+        if is_loading := any(member.kind in (StageActor, ShardActor) for member in started):
+            await self.weights.check_unreplaced(self._load)
         if not self.rates:
             refusals = await all_of(*(self._load(stage, "cannot_pin_model_file") for stage in self.stages))
             self._copying_hosts = {stage.host for stage in itertools.compress(self.stages, refusals)}
@@ -162,12 +160,7 @@ class Crew:
         if self.disk and not self.disk.is_loaded:
             await self.disk.call("__ray_ready__")
             self.disk.is_loaded = True
-
-    async def _check_weights(self) -> None:
-        """A successor must not load other weights than the survivors hold."""
-        for agent, files in zip(self.agents, self._weights, strict=True):
-            if path := await self._load(agent, "changed", files):
-                raise MustReload(f"{path} has changed")
+        return is_loading
 
     async def _load(self, member: Member, method: str, *arguments: Any) -> Any:
         """One that hangs on a disk or a GPU would go on answering pings."""

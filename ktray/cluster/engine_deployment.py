@@ -10,8 +10,10 @@ from prometheus_client import Metric
 from ray import serve
 
 from ktray.cluster.board import Board
+from ktray.cluster.fingerprint import Fingerprint, same_model
 from ktray.cluster.replica import Replica
 from ktray.cluster.reporter import Reporter
+from ktray.cluster.weight_guard import RESTART_ADVICE
 from ktray.errors import RequestError, UnavailableError
 from ktray.messages.generation import EngineLimits, Health, Output, Request
 from ktray.planner.outline import outline
@@ -24,31 +26,39 @@ class EngineDeployment:
 
     _replica: Replica | None = None
 
-    async def __init__(self, settings: Settings, replicas: int, report: Reporter) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, replicas: int, deploy_id: str, report: Reporter
+    ) -> None:
         """`replicas` counts those of all the endpoint's models, which share the cluster."""
         context = serve.get_replica_context()
         label = report.label + f"replica {_rank()}: " * (settings.most_replicas > 1)
-        report = replace(report, board=Board(context.app_name, context.deployment), label=label)
+        report = replace(report, board=Board(context.app_name, context.deployment, deploy_id), label=label)
         with report.starting("the engine"):
             replica = Replica(settings, report, replicas, ray.get_runtime_context().current_actor)
             await replica.start()
         self._replica, self._engine, self._plan = replica, replica.engine, replica.plan
 
-    async def generate(self, request: Request, model: str, ticket: None = None) -> AsyncGenerator[Output, None]:
+    async def generate(
+        self, request: Request, model: str, ticket: None = None, *, router_has: Fingerprint
+    ) -> AsyncGenerator[Output, None]:
         """The router may be of another deploy, or have gone by the limits of a replica that had more memory."""
         if model != self._plan.settings.model:
             raise UnavailableError("the deployment is changing to another model")
+        if mismatch := self._mismatch(router_has):
+            raise UnavailableError(mismatch)
         room = self._plan.context_length - len(request.prompt)
         if room <= len(request.answered):
             raise RequestError(f"This model's maximum context length is now {self._plan.context_length} tokens.")
         request = request if request.max_tokens <= room else replace(request, max_tokens=room)
-        async with contextlib.aclosing(self._engine.generate(request)) as outputs:
+        assert self._replica
+        async with contextlib.aclosing(self._replica.generate(request)) as outputs:
             async for output in outputs:
                 yield output
 
-    async def status(self) -> tuple[str, Health, EngineLimits]:
+    async def status(self, *, router_has: Fingerprint) -> tuple[str, Health, EngineLimits]:
         assert self._replica
-        return self._plan.settings.model, self._replica.health, self._limits()
+        health = Health("failed", 0, cause) if (cause := self._mismatch(router_has)) else self._replica.health
+        return self._plan.settings.model, health, self._limits()
 
     async def stats(self) -> dict[str, Any]:
         assert self._replica
@@ -71,6 +81,16 @@ class EngineDeployment:
 
     async def record_routing_stats(self) -> dict[str, bool]:
         return {"recovering": bool(self._replica and self._replica.health.status != "ok")}
+
+    def _mismatch(self, router_has: Fingerprint) -> str | None:
+        """Says so if the router took its tokenizer and template from another model than this replica has loaded."""
+        assert self._replica
+        if same_model(router_has, self._replica.crew.weights.fingerprint):
+            return None
+        return (
+            f"the router and the engine have read different versions of {self._plan.settings.model}; "
+            f"give every node the same files, and {RESTART_ADVICE}"
+        )
 
     def _limits(self) -> EngineLimits:
         return EngineLimits(self._plan.context_length, self._plan.model.vocab_size)

@@ -11,6 +11,10 @@ from ktray.exchange.mailbox import MailboxFailure
 T = TypeVar("T")
 
 
+class MustReload(KtrayError):
+    """Replacing actors cannot mend it, so the replica ends, and Serve plans another."""
+
+
 def root_cause(error: BaseException) -> BaseException:
     """What the other process raised."""
     if isinstance(error.__cause__, RayError):

@@ -13,6 +13,7 @@ import psutil
 import ray
 
 from ktray.cluster.core_claims import CoreClaims
+from ktray.cluster.fingerprint import Fingerprint, fingerprint
 from ktray.cluster.member import TICK_SECONDS, WATCH_THREAD, ProcessId, Watched
 from ktray.errors import UnavailableError
 from ktray.experts.slices import SliceFile
@@ -23,6 +24,7 @@ from ktray.planner.plan import DeploymentPlan
 from ktray.planner.planner import Planner
 from ktray.settings import Settings
 from ktray.weights.locate import is_hub_id, locate_headers, locate_model
+from ktray.weights.watch import ModelFiles, WeightWatch
 
 NODE_OPTIONS: dict[str, Any] = {"max_concurrency": 4, "concurrency_groups": {WATCH_THREAD: 1}}
 _EXIT_SECONDS = 300  # unpinning and unmapping hundreds of gigabytes is slow
@@ -35,6 +37,7 @@ class NodeActor(Watched):
         self._claims = CoreClaims()
         self._kept: dict[str, SliceFile] = {}
         self._silent_ticks = 0
+        self._probed_files: ModelFiles | None = None
 
     @ray.method(concurrency_group=WATCH_THREAD)
     def ping(self) -> None:
@@ -43,7 +46,7 @@ class NodeActor(Watched):
     def probe(self, model: str) -> Hardware:
         """Raises `ModelError` if the model is a path that this node lacks."""
         if not is_hub_id(model):
-            locate_model(model)
+            self._probed_files = ModelFiles.of(locate_model(model))
         deadline = time.monotonic() + _SETTLING_SECONDS
         while any(map(_is_exiting, psutil.process_iter())) and time.monotonic() < deadline:
             time.sleep(0.2)
@@ -63,8 +66,18 @@ class NodeActor(Watched):
     def weight_files(self, model: Path) -> WeightFiles:
         return WeightFiles(model)
 
-    def changed(self, files: WeightFiles) -> Path | None:
-        return files.changed()
+    def identify(self, model: Path) -> tuple[ModelFiles, Fingerprint]:
+        """The stamps are from before the plan was made, so that a plan for an earlier file is not run on a new one."""
+        return self._probed_files or ModelFiles.of(model), fingerprint(model)
+
+    def replaced(self, files: ModelFiles) -> Path | None:
+        return files.replaced()
+
+    def watch(self, files: ModelFiles) -> None:
+        self._watch = WeightWatch(files)
+
+    def overwritten(self) -> Path | None:
+        return self._watch.overwritten()
 
     def taken(self, cpus: Iterable[int]) -> frozenset[int]:
         return self._claims.taken(cpus)

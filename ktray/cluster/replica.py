@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncGenerator, Coroutine
 from typing import Any, TypeVar
 
-from ktray.cluster.crew import Crew, MustReload
+from ktray.cluster.crew import Crew
+from ktray.cluster.failures import MustReload
 from ktray.cluster.member import TICK_SECONDS, all_of, finishes
 from ktray.cluster.placement import place
 from ktray.cluster.reporter import Reporter
-from ktray.errors import KtrayError, UnavailableError
-from ktray.messages.generation import EngineStats, Health
+from ktray.errors import KtrayError, ModelError, UnavailableError
+from ktray.messages.generation import EngineStats, Health, Output, Request
 from ktray.messages.pages import Held
 from ktray.messages.progress import Failure, Note, Waiting
 from ktray.scheduler.engine import Engine
@@ -42,16 +43,36 @@ class Replica:
         self._placement = await place(self._settings, self._replicas, self._report)
         self.plan = plan = self._placement.plan
         self._report.clear()
-        for text in (plan.summary(), *plan.notes):
-            self._report(Note(text))
         self.engine = Engine(plan, self._interrupt)
         self.crew = Crew(self._placement, self.engine.metrics, self._report, self._interrupt)
         try:
-            await self._while_nodes_live(self._resume())
+            await self.crew.weights.start(self._report.board)
+            for text in (plan.summary(), *plan.notes):
+                self._report(Note(text))
+            await self._unless_reload_needed(self._resume())
         except BaseException:
             self.close()
+            if change := self.crew.weights.change:
+                raise ModelError(f"{change} during the load; load the model once nothing writes to it") from None
             raise
         self._supervisor = asyncio.create_task(self._supervise())
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        """As the engine's, but each output waits until the weights are known not to have changed before it."""
+        weights, has_begun = self.crew.weights, bool(request.answered)
+        try:
+            async with contextlib.aclosing(self.engine.generate(request)) as outputs:
+                async for output in outputs:
+                    await weights.confirm()
+                    has_begun = True
+                    yield output
+        except KtrayError:
+            if not weights.change:
+                raise
+            # After an `UnavailableError` the router would go on with another replica, and perhaps with other weights.
+            raise (ModelError if has_begun else UnavailableError)(
+                f"{weights.change}, so this answer cannot go on; /health says when the model is ready again"
+            ) from None
 
     def close(self) -> None:
         if self._supervisor:
@@ -88,7 +109,7 @@ class Replica:
         try:
             while True:
                 await self._time_steps()
-                await self._while_nodes_live(self._recover())
+                await self._unless_reload_needed(self._recover())
         except MustReload as error:
             self._end(Health("loading", 0, f"{error}, so the model is being loaded again"))
         except Exception as error:
@@ -99,6 +120,7 @@ class Replica:
         interrupted = asyncio.ensure_future(self._interrupted.wait())
         ages: dict[object, float] = {}
         while not await finishes(interrupted, TICK_SECONDS):
+            await self.crew.weights.check()
             ages = {work: ages.get(work, -TICK_SECONDS) + TICK_SECONDS for work in self.engine.awaited()}
             self._step_seconds = max(ages.values(), default=0)
             if self._step_seconds >= self._settings.step_timeout:
@@ -108,6 +130,7 @@ class Replica:
 
     async def _recover(self) -> None:
         settings, start, cause = self._settings, time.monotonic(), self.health.cause
+        await self.crew.weights.check()  # an actor that reads a truncated file dies of SIGBUS
         if self.engine.successes != self._successes or start > self._recovered_at + _FORGIVING_SECONDS:
             self._tries, self._successes = 0, self.engine.successes
         while self._tries < settings.max_restarts:
@@ -128,8 +151,8 @@ class Replica:
                 return
         raise UnavailableError(f"{cause}; the replica has given up after {self._tries} restarts (--max-restarts)")
 
-    async def _while_nodes_live(self, work: Coroutine[Any, Any, T]) -> T:
-        """Ray would wait for ever to start an actor on a node that is gone."""
+    async def _unless_reload_needed(self, work: Coroutine[Any, Any, T]) -> T:
+        """Ray would wait for ever to start an actor on a node that is gone, and changed weights spoil a load."""
         task = asyncio.create_task(work)
         try:
             while True:
@@ -138,6 +161,7 @@ class Replica:
                     return task.result()
                 if (node := await asyncio.to_thread(self._placement.lost_node)) is not None:
                     raise MustReload(f"the node {node} was lost")
+                await self.crew.weights.check()
                 if is_done:
                     return task.result()
         finally:

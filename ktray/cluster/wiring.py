@@ -12,7 +12,9 @@ from ktray.cluster.member import Member, all_of
 from ktray.cluster.prefix_cache import copier_for
 from ktray.cluster.reporter import Reporter
 from ktray.cluster.stage_client import StageClient
+from ktray.cluster.weight_guard import WeightGuard
 from ktray.exchange.steps import result_fits
+from ktray.messages.copies import Copied, Copy
 from ktray.messages.step import StepCost, StepPlan, StepResult
 from ktray.planner.plan import DeploymentPlan
 from ktray.scheduler.driver import Workers
@@ -35,11 +37,17 @@ class Wiring:
             self.linked.append(is_near and await sender.call("link_to", None if sender is receiver else receiver.actor))
         await all_of(*(client.connect(self._plan) for client in self.clients))
 
-    def workers(self, manager: Member, disk: Member | None, report: Reporter) -> Workers:
+    def workers(self, manager: Member, disk: Member | None, weights: WeightGuard, report: Reporter) -> Workers:
         last = self._stages[-1]
         guides = GuideCalls(partial(last.call, "open_guide", self.epoch), partial(last.call, "close_guide", self.epoch))
         copier = copier_for(self._plan, self._stages, self.epoch, disk and disk.actor, report)
-        return Workers(self._run_step, partial(manager.vital, "fill"), copier, guides)
+
+        async def copy(order: Copy) -> Copied:
+            if order.kind == "write":  # pages on disk outlive the replica, so they must not come from changed weights
+                await weights.confirm()
+            return await copier(order)
+
+        return Workers(self._run_step, partial(manager.vital, "fill"), copy, guides)
 
     def close(self) -> None:
         for client in self.clients:

@@ -125,7 +125,7 @@ def test_on_one_node_mailboxes_and_calls_give_the_same_until_the_replica_gives_u
 @pytest.mark.parametrize(
     ("file", "status", "cause"),
     [
-        ("model-00002-of-00004.safetensors", "loading", "00004.safetensors has changed, so the model is being loaded"),
+        ("model-00002-of-00004.safetensors", "loading", "00004.safetensors .*has changed, so the model is being"),
         ("config.json", "failed", r"stage 1 did not load within \d+ s.*given up after 1 restarts"),
     ],
 )
@@ -136,6 +136,8 @@ def test_a_successor_neither_loads_other_weights_nor_hangs_for_ever(tmp_path, fi
 
     async def scenario():
         async with started(model, device="cpu", step_timeout=10, max_restarts=1) as replica:
+            for node in replica.crew.weights._nodes:
+                node.files.configs.clear()  # since a stalled mount changes no file
             os.mkfifo(tmp_path / "pipe")
             (tmp_path / "pipe").rename(model.path / file)
             ray.kill(replica.crew.stages[1].actor)
