@@ -144,7 +144,10 @@ class Settings(BaseModel):
     )
     force_think: bool = Field(False, description="Open a think block in chat prompts, unless the template has done so.")
     api_key_file: str | None = Field(
-        None, min_length=1, description="A file with the key that clients must send. Default: KTRAY_API_KEY, or none."
+        None,
+        min_length=1,
+        description="A file with the key that clients must send, or with a line `NAME: KEY` for each client. Default: "
+        "KTRAY_API_KEY, or none.",
     )
     cors_origins: str | None = Field(
         None,

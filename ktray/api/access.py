@@ -1,50 +1,48 @@
-"""The API key."""
+"""API keys."""
 
 import hashlib
 import hmac
 import os
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktray.api.errors import ApiError
-from ktray.errors import KtrayError
+from ktray.api.key_file import checked_key, read_key_file
 
 KEY_VARIABLE = "KTRAY_API_KEY"
 
 
 @dataclass(frozen=True)
 class ApiKey:
-    """Only its digest is kept, so the key itself reaches no other process."""
+    """The server's key, or its several named keys. Only digests are kept, so no key reaches another process."""
 
-    digest: bytes = field(repr=False)
+    names: tuple[tuple[bytes, str], ...] = field(repr=False)  # each key's digest, and its name or ""
 
     @classmethod
     def find(cls, given: str | None, file: str | None) -> "ApiKey | None":
-        """An empty one is an error, since it most often comes from a secret that was never filled in."""
         if given is not None:
-            source, key = "--api-key", given
+            names = {checked_key(given, "--api-key"): ""}
         elif file:
-            try:
-                source, key = f"--api-key-file {file}", Path(file).expanduser().read_text(errors="replace")
-            except OSError as error:
-                raise KtrayError(f"cannot read --api-key-file {file}: {error.strerror}") from None
+            names = read_key_file(file)
         elif KEY_VARIABLE in os.environ:
-            source, key = KEY_VARIABLE, os.environ[KEY_VARIABLE]
+            names = {checked_key(os.environ[KEY_VARIABLE], KEY_VARIABLE): ""}
         else:
             return None
-        if not (key := key.strip()) or not (key.isascii() and key.isprintable()):
-            raise KtrayError(f"{source} must hold a key of one line, in printable ASCII")
-        return cls(_digest(key))
+        return cls(tuple((_digest(key), name) for key, name in names.items()))
+
+    def name_in(self, headers: Headers) -> str | None:
+        """The name of the key that a request has, or None if it has no valid one."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        digests = [_digest(each.strip()) for each in offered]
+        return next((name for each in digests for known, name in self.names if hmac.compare_digest(each, known)), None)
 
     def opens(self, headers: Headers) -> bool:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
-        return any(hmac.compare_digest(_digest(each.strip()), self.digest) for each in offered)
+        return self.name_in(headers) is not None
 
 
 def _digest(key: str) -> bytes:
@@ -56,13 +54,19 @@ def route_path(scope: Scope) -> str:
 
 
 class RequireKey:
+    """Puts the name of a request's key into `scope["state"]["key_name"]`. Without a key or a name, that is ""."""
+
     def __init__(
-        self, app: ASGIApp, key: ApiKey, public: Container[str], refuse: Callable[[Scope, ApiError], Response]
+        self, app: ASGIApp, key: ApiKey | None, public: Container[str], refuse: Callable[[Scope, ApiError], Response]
     ) -> None:
         self._app, self._key, self._public, self._refuse = app, key, public, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or route_path(scope) in self._public or self._key.opens(Headers(scope=scope)):
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        name = self._key.name_in(Headers(scope=scope)) if self._key else ""
+        if name is not None or route_path(scope) in self._public:
+            scope["state"] = {**scope.get("state", {}), "key_name": name or ""}
             return await self._app(scope, receive, send)
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         await self._refuse(scope, ApiError(message, code="invalid_api_key", status=401))(scope, receive, send)

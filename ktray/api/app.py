@@ -54,8 +54,7 @@ def create_app(models: Sequence[ServedModel], key: ApiKey | None = None) -> Fast
         app.add_exception_handler(kind, handle_error)
     # From the innermost outwards.
     app.add_middleware(Admit, gate=gate)
-    if key:
-        app.add_middleware(RequireKey, key=key, public={*PROBES, *page.FILES}, refuse=refusal)
+    app.add_middleware(RequireKey, key=key, public={*PROBES, *page.FILES}, refuse=refusal)
     handler_of = _handlers([*(route.path for route in _ROUTES), *own])
     app.add_middleware(Ledger, counts=counts, handler_of=handler_of, logs=settings.log_requests)
     if origins := settings.allowed_origins:  # outermost, since a browser's preflight carries no key

@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
@@ -59,7 +60,6 @@ class Ledger:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         record = scope[_IN_SCOPE] = Record()
-        path = route_path(scope)
         try:
             await self._app(scope, receive, send)
             record.end("ok")
@@ -70,22 +70,25 @@ class Ledger:
             record.fail(ApiError.of(error))
             raise
         finally:
-            self._counts[self._handler_of(path), record.status or 500] += 1
+            self._counts[self._handler_of(route_path(scope)), record.status or 500] += 1
             if self._logs and scope["method"] == "POST":
-                request_logger.info(_line(record, path, Headers(scope=scope).get("x-request-id")))
+                request_logger.info(_line(record, scope))
 
 
-def _line(record: Record, path: str, header_id: str | None) -> str:
+def _line(record: Record, scope: Scope) -> str:
     """What a request never came to have is left out."""
 
     def seconds_until(moment: int) -> str:
         return f"{(moment - record.began) / 1e9:.3f}s"
 
+    header_id = Headers(scope=scope).get("x-request-id")
     fields: dict[str, object] = {
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         "id": record.id or f"req_{secrets.token_hex(12)}",
         "x_request_id": _plain(header_id) if header_id else None,
-        "route": _plain(path),
-        "model": json.dumps(record.model) if _NOT_PLAIN.search(record.model or "") else record.model,
+        "key_name": _quoted(scope.get("state", {}).get("key_name")),
+        "route": _plain(route_path(scope)),
+        "model": _quoted(record.model),
         "status": record.status,
         "outcome": record.outcome,
     }
@@ -94,6 +97,11 @@ def _line(record: Record, path: str, header_id: str | None) -> str:
         fields["first_token"] = seconds_until(usage.first_token_at) if usage.first_token_at else None
     fields["total"] = seconds_until(time.monotonic_ns())
     return " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+
+
+def _quoted(name: str | None) -> str | None:
+    """For a name that the operator chose."""
+    return json.dumps(name) if name and _NOT_PLAIN.search(name) else name or None
 
 
 def _plain(text: str) -> str:

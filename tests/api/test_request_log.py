@@ -2,6 +2,7 @@ import re
 import secrets
 import shlex
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -60,6 +61,7 @@ def test_an_answer_is_logged_with_its_id_and_counts_and_no_text(pair, log, path,
     answer = log.answer(pair, path, body | {"model": "org/agent", "stream": stream})
     line = log.only_line()
     assert line.pop("id").startswith("req_") if path == "/api/chat" else f'"id":"{line.pop("id")}"' in answer
+    assert timedelta(0) <= datetime.now(UTC) - datetime.fromisoformat(line.pop("time")) < timedelta(minutes=5)
     assert 0 <= float(line.pop("first_token").removesuffix("s")) <= float(line.pop("total").removesuffix("s"))
     assert line == {
         "x_request_id": log.tag,
@@ -120,7 +122,7 @@ def test_a_clients_words_add_no_field_or_line_and_are_bounded(server, log):
     log.header["x-request-id"] += ' status=200\t"é\\' + "x" * 5000
     log.answer(server, "/a%0Aid=forged%20outcome=stop%E2%80%A8", {})
     line = log.only_line()
-    assert [*line] == ["id", "x_request_id", "route", "status", "outcome", "total"]
+    assert [*line] == ["time", "id", "x_request_id", "route", "status", "outcome", "total"]
     assert (line["route"], line["status"]) == ("/a_id_forged_outcome_stop_", "404")
     assert re.fullmatch(r"[A-Za-z0-9_]{128}", line["x_request_id"])
 
@@ -134,6 +136,17 @@ def test_a_wrong_key_is_logged_and_a_get_is_not(agent_codec, log):
         log.answer(server, "/tokenize", {"prompt": "a"})
     endings = [(line.get("model"), line["status"], line["outcome"]) for line in log.lines()]
     assert endings == [(None, "401", "invalid_api_key"), ("my model", "200", "ok")]
+
+
+def test_a_named_key_is_logged_by_its_name(agent_codec, log, tmp_path):
+    (file := tmp_path / "keys").write_text('"old"\nana: first\nBuild server: second\n')
+    with serve(agent_codec, Settings(model="m"), ApiKey.find(None, str(file))) as server:
+        for count, key in enumerate(("first", "second", "old", "ana"), 1):
+            log.header["authorization"] = f"Bearer {key}"
+            log.answer(server, "/tokenize", {"prompt": "a"})
+            wait_until(lambda count=count: len(log.lines()) == count)
+    endings = [(line.get("key_name"), line["status"]) for line in log.lines()]
+    assert endings == [("ana", "200"), ("Build server", "200"), (None, "200"), (None, "401")]
 
 
 def test_the_log_can_be_switched_off(agent_codec, log):
