@@ -5,10 +5,12 @@ import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple
 
+from ktray.api.query import Query
+from ktray.api.readers import Reader
 from ktray.api.traffic import Traffic
-from ktray.chat.conversation import CallStart, Part, Thought
+from ktray.chat.conversation import CallStart, Content, Part, Thought
 from ktray.errors import UnavailableError
 from ktray.messages.generation import EngineClient, Logprobs, Output, Request
 
@@ -25,6 +27,11 @@ class Usage:
     first_token_at: int = 0  # by `time.monotonic_ns`
 
 
+class ScoredToken(NamedTuple):
+    token: int
+    logprobs: Logprobs
+
+
 @dataclass(frozen=True)
 class Delta:
     """What one engine output adds to one choice. Only its last has a `finish`."""
@@ -36,32 +43,26 @@ class Delta:
     prompt_logprobs: Sequence[Logprobs] = ()
     finish: Finish | None = None
     stop_string: str | None = None
-
-
-class Reader(Protocol):
-    """Turns one answer's tokens into parts."""
-
-    @property
-    def stopped(self) -> str | None: ...
-
-    def push(self, token: int) -> list[Part]: ...
-
-    def finish(self, cut_short: bool) -> list[Part]: ...
+    # The parts again, unmerged. With log-probabilities, each token stands before the parts that it brought.
+    by_token: Sequence[Part | ScoredToken] = ()
 
 
 class Choice:
-    def __init__(self, index: int, request: Request, reader: Reader, max_tokens: int) -> None:
+    def __init__(self, index: int, request: Request, reader: Reader, max_tokens: int, query: Query) -> None:
         """`max_tokens` may be 0, although the engine always generates one."""
         self.request, self.usage = request, Usage(len(request.prompt))
         self._index, self._reader, self._max_tokens = index, reader, max_tokens
+        self._keeps_stop, self._shows_reasoning = query.keeps_stop, query.shows_reasoning
         self._has_called = False
 
     def read(self, output: Output) -> Delta:
         reader, usage = self._reader, self.usage
         tokens, reasoning = output.tokens[: self._max_tokens], usage.reasoning
         finish: Finish | None = output.finish_reason if self._max_tokens else "length"
-        parts: list[Part] = []
-        for count, token in enumerate(tokens[:-1] if finish == "stop" else tokens, 1):
+        parts: list[Part | ScoredToken] = []
+        for count, token in enumerate(tokens[:-1] if finish == "stop" and not self._keeps_stop else tokens, 1):
+            if output.logprobs:
+                parts.append(ScoredToken(token, output.logprobs[count - 1]))
             parts += (new := reader.push(token))
             if new and isinstance(new[0], Thought):
                 reasoning = usage.completion + count
@@ -71,19 +72,25 @@ class Choice:
         if finish:
             parts += reader.finish(cut_short=finish == "length")
             finish = "stop" if reader.stopped else finish
+            if reader.stopped and self._keeps_stop:
+                parts.append(Content(reader.stopped))
+        if not self._shows_reasoning:
+            parts = [part for part in parts if not isinstance(part, Thought)]
         self._has_called = self._has_called or any(isinstance(part, CallStart) for part in parts)
         if finish == "stop" and self._has_called:
             finish = "tool_calls"
         began = usage.first_token_at or time.monotonic_ns()
         self.usage = Usage(usage.prompt, output.cached_tokens, usage.completion + len(tokens), reasoning, began)
-        logprobs = output.logprobs[: len(tokens)]
-        return Delta(self._index, _merged(parts), tokens, logprobs, output.prompt_logprobs, finish, reader.stopped)
+        logprobs, merged = output.logprobs[: len(tokens)], _merged(parts)
+        return Delta(self._index, merged, tokens, logprobs, output.prompt_logprobs, finish, reader.stopped, parts)
 
 
-def _merged(parts: list[Part]) -> list[Part]:
+def _merged(parts: list[Part | ScoredToken]) -> list[Part]:
     """So that an output of several tokens is not as many events."""
     merged: list[Part] = []
     for part in parts:
+        if isinstance(part, ScoredToken):
+            continue
         last = merged[-1] if merged else None
         if not isinstance(part, CallStart) and isinstance(last, type(part)):
             merged[-1] = replace(part, text=last.text + part.text)
@@ -162,6 +169,7 @@ def joined(deltas: Iterable[Delta]) -> list[Delta]:
             parts=[part for delta in own for part in delta.parts],
             tokens=[token for delta in own for token in delta.tokens],
             logprobs=[each for delta in own for each in delta.logprobs],
+            by_token=[each for delta in own for each in delta.by_token],
             prompt_logprobs=own[0].prompt_logprobs,
         )
         for _, own in sorted(by_choice.items())

@@ -31,6 +31,10 @@ class Fields(BaseModel):
             raise ValueError("must be a JSON object")
         return {key: item for key, item in value.items() if item is not None}
 
+    @classmethod
+    def reads(cls, name: str) -> bool:
+        return name in cls.model_fields
+
 
 class ModelRequest(Fields):
     """A whole body."""
@@ -85,7 +89,7 @@ def _load(body: bytes) -> Any:
     if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
         raise too_large(f"the request body has more than {MAX_VALUES:,} commas and opening brackets")
     try:
-        return _checked(json.loads(body), ())
+        return checked_json(json.loads(body))
     except RecursionError:
         raise ApiError(f"the request body is nested too deeply; the limit is {MAX_DEPTH} levels") from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
@@ -94,7 +98,7 @@ def _load(body: bytes) -> Any:
         raise ApiError("the request body holds an integer with too many digits") from None
 
 
-def _checked(value: Any, path: _Path) -> Any:
+def checked_json(value: Any, path: _Path = ()) -> Any:
     """Half a character is mended, since an agent would resend it, and be refused, on every later turn."""
     if isinstance(value, str):
         return whole_characters(value)
@@ -103,15 +107,14 @@ def _checked(value: Any, path: _Path) -> Any:
     if isinstance(value, dict | list) and len(path) >= MAX_DEPTH:
         raise RecursionError
     if isinstance(value, dict):
-        return {whole_characters(key): _checked(item, (*path, key)) for key, item in value.items()}
+        return {whole_characters(key): checked_json(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [item if type(item) is int else _checked(item, (*path, index)) for index, item in enumerate(value)]
+        return [item if type(item) is int else checked_json(item, (*path, index)) for index, item in enumerate(value)]
     return value
 
 
 def _unknown(value: dict[str, Any], schema: type[Fields]) -> Iterator[str]:
-    known = schema.model_fields
-    return (name for name, item in value.items() if item is not None and name not in known)
+    return (name for name, item in value.items() if item is not None and not schema.reads(name))
 
 
 def _error_at(path: Iterable[str | int], cause: str) -> ApiError:

@@ -35,7 +35,8 @@ class Dispatcher:
         model = self._models.find(fields.asked_model)
         record_of(request.scope).model = model.name
         with model.traffic.places(1):
-            return await in_thread(threads, _answer, route, await model.open_service(), fields)
+            service = await model.open_service(request.scope.get("state", {}).get("key_name", ""))
+            return await in_thread(threads, _answer, route, service, fields)
 
 
 def asked_model(request: Request) -> str:

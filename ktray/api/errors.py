@@ -1,7 +1,10 @@
 """Failures as an HTTP client sees them. Each protocol words them in its own way."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from ktray.chat.errors import TextError
 from ktray.errors import RequestError, UnavailableError
 
 logger = logging.getLogger("ktray.api")
@@ -29,10 +32,12 @@ class ApiError(Exception):
 class ContextError(ApiError):
     """Agents compact their history when they recognise this, which many do by OpenAI's wording."""
 
-    def __init__(self, tokens: int, context: int, param: str) -> None:
+    def __init__(self, tokens: int, context: int, param: str, exact: bool = True) -> None:
+        """Unless the count is `exact`, counting stopped early, and the prompt has at least so many tokens."""
+        self.count = str(tokens) if exact else f"at least {tokens}"
         message = (
             f"This model's maximum context length is {context} tokens, the answer included. However, the prompt has "
-            f"{tokens} tokens. Please reduce the length of the {param}."
+            f"{self.count} tokens. Please reduce the length of the {param}."
         )
         super().__init__(message, param, "context_length_exceeded")
         self.tokens, self.context = tokens, context
@@ -47,6 +52,15 @@ class DisconnectError(ApiError):
 
 def unsupported(field: str, way_out: str = "leave it out") -> ApiError:
     return ApiError(f"{field} is not supported; {way_out}", field, "unsupported_parameter")
+
+
+@contextmanager
+def blaming(param: str, schema_param: str = "response_format") -> Iterator[None]:
+    """For what the model cannot do with a field."""
+    try:
+        yield
+    except TextError as error:
+        raise ApiError(str(error), {"tools": "tools", "schema": schema_param}.get(error.field or "", param)) from None
 
 
 def quoted(name: str) -> str:

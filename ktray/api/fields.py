@@ -1,61 +1,157 @@
 """Request fields that several protocols have, with their limits."""
 
 import secrets
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from ktray.api.body import Fields
+from ktray.api.constraints import Constrained
 from ktray.api.endpoint import to_json
 from ktray.api.errors import ApiError, quoted, warn_once
-from ktray.api.query import TUNING_NAMES, Prompt, Query
+from ktray.api.query import EFFORTS, TUNING_NAMES, Constraint, Prompt, Query
+from ktray.api.unbuilt import refuse_unbuilt
 from ktray.chat.conversation import Tool
 from ktray.messages.generation import MOST_LOGPROBS
+from ktray.settings import Effort
 
-MAX_SCHEMA_BYTES = 256 << 10
 MAX_TOOLS, MAX_TOOL_BYTES = 1024, 4 << 20
-
-
-def _bounded(schema: dict[str, Any]) -> dict[str, Any]:
-    if (size := len(to_json(schema))) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"the schema has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}")
-    return schema
+_USUAL_REPEAT_WINDOW = 64  # of llama.cpp and Ollama, whose field `repeat_penalty` is
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-ANY_OBJECT = {"type": "object"}
-Schema = Annotated[dict[str, Any], AfterValidator(_bounded)]
+def _by_token(value: Any) -> Any:
+    """llama.cpp also takes pairs, and false for a token that must not come."""
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        value = {str(token): bias for token, bias in value}
+    return {token: -100 if bias is False else bias for token, bias in value.items()} if type(value) is dict else value
+
+
 ToolName = Annotated[
     str, Field(max_length=256, pattern=r"^[\w.:/-]+$")
 ]  # it stands unquoted between a format's markers
-Stops = Annotated[
-    list[Annotated[str, Field(max_length=256)]],
-    Field(max_length=64),
-    BeforeValidator(_listed, json_schema_input_type=list[str] | str),
+_Phrase = Annotated[str, Field(max_length=256)]
+Stops = Annotated[list[_Phrase], Field(max_length=64), BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
+_Biases = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=4096),
+    BeforeValidator(_by_token),
 ]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 ToolChoice = Literal["auto", "none", "required"] | Tool
 
 
-class Sampled(Fields):
+class Sampled(Constrained):
+    """The fields that every protocol takes."""
+
     temperature: float | None = Field(None, ge=0, le=1_000_000)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_last_n: int | None = Field(None, ge=-1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    seed: int = Field(default_factory=lambda: secrets.randbits(64))
+    logit_bias: _Biases = Field({})
+    bad_words: list[_Phrase] = Field([], max_length=256, fail_fast=True)
+    allowed_token_ids: list[int] = Field([], max_length=16_384, fail_fast=True)
+    seed: int = -1
+    max_tokens: int | None = Field(None, ge=-1)
+    max_completion_tokens: int | None = Field(None, ge=-1)
+    max_new_tokens: int | None = Field(None, ge=-1)
+    n_predict: int | None = Field(None, ge=-2)
+    min_tokens: int = Field(0, ge=0)
+    stop: Stops = Field([])
+    stop_token_ids: list[int] = Field([], max_length=256, fail_fast=True)
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
+    include_reasoning: bool = True
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
-    def query(self, prompts: Sequence[Prompt], **others: Any) -> Query:
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unbuilt(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            refuse_unbuilt(value, cls.model_fields)
+        return value
+
+    def query(
+        self,
+        prompts: Sequence[Prompt],
+        constraint: Constraint | None,
+        max_tokens: int | None = None,
+        stops: Sequence[str] = (),
+        **others: Any,
+    ) -> Query:
+        """`max_tokens` and `stops` are from the protocol's own fields, and `others` are further ones of `Query`."""
         tuning = {name: value for name in TUNING_NAMES if (value := getattr(self, name)) is not None}
-        return Query(prompts, self.seed, tuning, ignore_eos=self.ignore_eos, cache_salt=self.cache_salt, **others)
+        window = self.repeat_last_n
+        if self.repeat_penalty is not None and self.repetition_penalty is None:
+            tuning["repetition_penalty"] = self.repeat_penalty
+            window = _USUAL_REPEAT_WINDOW if window is None else window
+        return Query(
+            prompts,
+            secrets.randbits(64) if self.seed == -1 else self.seed,
+            tuning,
+            penalty_window=None if window == -1 else window,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            max_tokens=self._token_limit(max_tokens),
+            stops=[*stops, *self.stop],
+            stop_tokens=self.stop_token_ids,
+            keeps_stop=self.include_stop_str_in_output or self.no_stop_trim,
+            shows_reasoning=self.include_reasoning,
+            min_tokens=self.min_tokens,
+            bad_words=[word.strip() or word for word in self.bad_words if word],
+            allowed_tokens=self.allowed_token_ids,
+            constraint=constraint,
+            ignore_eos=self.ignore_eos,
+            cache_salt=self.cache_salt,
+            **others,
+        )
+
+    def _token_limit(self, own: int | None) -> int | None:
+        """The first that is a limit counts. A negative one asks for all the room, whatever the protocol's default."""
+        fields = (own, self.n_predict, self.max_completion_tokens, self.max_tokens, self.max_new_tokens)
+        given = [limit for limit in fields if limit is not None]
+        limit = next((limit for limit in given if limit >= 0), sys.maxsize if given else None)
+        if limit is not None and self.min_tokens > limit:
+            raise ApiError(f"min_tokens is {self.min_tokens}, but the answer may have only {limit}", "min_tokens")
+        return limit
+
+
+class Reasoning(Fields):
+    """As responses and OpenRouter have it."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
+
+    def settled(self) -> tuple[bool | None, int | None]:
+        """The switch and the budget."""
+        switch, budget = EFFORTS[self.effort]
+        return switch if self.enabled is None else self.enabled, budget if self.max_tokens is None else self.max_tokens
+
+
+class Thinking(Fields):
+    """As Anthropic and DeepSeek have it."""
+
+    type: str = "enabled"
+    budget_tokens: int | None = Field(None, ge=0)
+
+
+def thinking_of(effort: Effort | None, thinking: Thinking | None) -> tuple[bool | None, int | None]:
+    """The switch and the budget."""
+    switch, budget = EFFORTS[effort]
+    if thinking is None:
+        return switch, budget
+    return thinking.type != "disabled", budget if thinking.budget_tokens is None else thinking.budget_tokens
 
 
 def checked_tools(tools: Sequence[Tool]) -> list[Tool]:

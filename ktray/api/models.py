@@ -38,8 +38,9 @@ class Model:
         self.traffic = Traffic(settings.most_replicas * settings.max_batch_size + settings.max_queue)
         self._defaults = Defaults.of(settings, served.codec.sampling_defaults)
 
-    async def open_service(self) -> Service:
-        return Service(self.engine, self.codec, self.name, self._defaults, self.traffic, await self.engine.limits())
+    async def open_service(self, key_name: str) -> Service:
+        limits = await self.engine.limits()
+        return Service(self.engine, self.codec, self.name, self._defaults, self.traffic, limits, key_name)
 
     async def context_length(self) -> int | None:
         """Only an engine that is up knows it, since it follows from the plan."""

@@ -35,16 +35,33 @@ TUNING_NAMES = {field.name for field in fields(Tuning)}
 
 
 @dataclass(frozen=True)
+class Constraint:
+    """What the answer must be. A grammar, which is for llguidance, takes the place of the schema's usual one."""
+
+    field: str  # of the request, for errors
+    schema: Mapping[str, Any] | None = None
+    grammar: str | None = None
+
+
+@dataclass(frozen=True)
 class Query:
     prompts: Sequence[Prompt]
     seed: int
     tuning: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Tuning` that it gives
+    penalty_window: int | None = None  # in tokens; None is all of them, and 0 switches the penalties off
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     choices: int = 1  # for each prompt
     max_tokens: int | None = None
     usual_max_tokens: int | None = None  # the protocol's default, if the server has none; None: all the room left
     stops: Sequence[str] = ()
-    schema: Mapping[str, Any] | None = None  # for prompts that are no chat
+    stop_tokens: Sequence[int] = ()  # besides the model's end tokens
+    keeps_stop: bool = False  # the answer includes the stop string or token that ends it
+    shows_reasoning: bool = True
+    min_tokens: int = 0
+    bad_words: Sequence[str] = ()
+    allowed_tokens: Sequence[int] = ()
+    constraint: Constraint | None = None
+    add_bos: bool = True  # to a text prompt, if the model wants one
     ignore_eos: bool = False
     cache_salt: str = ""
     logprobs: int | None = None

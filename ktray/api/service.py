@@ -5,20 +5,26 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ktray.api.answers import MAX_LOGPROBS, Answers, Choice, Reader
+from ktray.api.answers import MAX_LOGPROBS, Answers, Choice
 from ktray.api.body import too_large
-from ktray.api.errors import ApiError, ContextError
-from ktray.api.query import Defaults, Prompt, Query, Tuning
+from ktray.api.errors import ApiError, ContextError, blaming
+from ktray.api.query import Constraint, Defaults, Prompt, Query, Tuning
+from ktray.api.readers import LateStopReader, PlainReader, Reader, SetReader
 from ktray.api.traffic import Traffic
+from ktray.api.unique_items import sets_schema
+from ktray.chat.calls.schemas import Schema
 from ktray.chat.codec import Codec
-from ktray.chat.conversation import Chat, Content, Part
-from ktray.chat.errors import TextError
+from ktray.chat.conversation import Chat
+from ktray.chat.errors import PromptTooLongError
+from ktray.chat.grammars import ChatWithGrammar
+from ktray.chat.prompt import offered_tools
 from ktray.messages.generation import EngineClient, EngineLimits, Request, Sampling, Steering
 
 MAX_CHOICES = 256  # of all prompts together
 MAX_CHARACTERS = 8 << 20  # about two million tokens, whose encoding takes seconds and a gigabyte
 # Samplers work in float32, where a smaller temperature or top_p may round to zero.
 _GREEDY_BELOW = 1e-6
+_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # and their neutral values
 _SEED_STEP = 0xD1342543DE82EF95  # between choices; large, so that neighbouring seeds share none
 
 
@@ -39,11 +45,13 @@ class Service:
     defaults: Defaults
     traffic: Traffic
     limits: EngineLimits
+    key_name: str  # of the API key that the request came with
 
-    def tokens(self, prompt: Chat | str, add_bos: bool = True) -> Sequence[int]:
+    def tokens(self, prompt: Chat | str, add_bos: bool = True, constraint: Constraint | None = None) -> Sequence[int]:
+        """However many there are. A constraint can change how a chat's prompt ends."""
         _check_text([prompt])
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt).tokens
+            return self._encode_chat(prompt, constraint, limit=None).tokens
         with blaming("prompt"):
             return self.codec.encode(prompt, add_bos=add_bos)
 
@@ -55,6 +63,8 @@ class Service:
             raise ApiError(f"the prompts times n make {count} answers, and the limit is {MAX_CHOICES}", "n")
         _check_text(query.prompts)
         self.check_tokens([*query.logit_bias], "logit_bias")
+        self.check_tokens(query.stop_tokens, "stop_token_ids")
+        self.check_tokens(query.allowed_tokens, "allowed_token_ids")
         answers = Answers(self.engine, self.traffic, [*self._choices(query)])
         entries = answers.usage.prompt * query.choices * (1 + (query.prompt_logprobs or 0))
         if query.prompt_logprobs is not None and entries > MAX_LOGPROBS:
@@ -70,73 +80,87 @@ class Service:
 
     def _choices(self, query: Query) -> Iterator[list[Choice]]:
         tuning = replace(self.defaults.tuning, **query.tuning)
-        for number, prompt in enumerate(query.prompts):
-            encoded = self._encode_chat(prompt) if isinstance(prompt, Chat) else self._encode_text(prompt, query)
-            room = self._room(encoded.tokens, "messages" if isinstance(prompt, Chat) else "prompt")
-            limit, steering = self.defaults.token_limit(query, room), _steered(encoded.steering, tuning, query)
+        sets = sets_schema(query.constraint.schema) if query.constraint else None
+        for number, encoded in enumerate(self._encode_all(query)):
+            limit = self.defaults.token_limit(query, self.limits.context_length - len(encoded.tokens))
+            stop_tokens = self._stop_tokens(query, encoded.steering)
             request = Request(
                 tuple(encoded.tokens),
                 max(1, limit),
-                stop_tokens=frozenset() if query.ignore_eos and not steering.grammar else self.codec.end_tokens,
+                stop_tokens=stop_tokens,
                 cache_salt=query.cache_salt,
-                steering=steering,
+                key_name=self.key_name,
+                steering=_steered(encoded.steering, tuning, query, stop_tokens),
                 logprobs=query.logprobs,
                 prompt_logprobs=query.prompt_logprobs,
             )
             seeds = ((query.seed + _SEED_STEP * choice) % 2**64 for choice in range(query.choices))
             requests = (replace(request, sampling=_sampling(tuning, seed, self.limits.vocab_size)) for seed in seeds)
-            with blaming("stop"):
-                numbered = enumerate(requests, number * query.choices)
-                choices = [Choice(index, each, encoded.reader(query.stops), limit) for index, each in numbered]
-            yield choices
+            yield [
+                Choice(index, each, _reader(encoded, query, sets), limit, query)
+                for index, each in enumerate(requests, number * query.choices)
+            ]
 
-    def _encode_chat(self, chat: Chat) -> _Encoded:
-        chat = self.defaults.with_thinking(chat)
-        with blaming("messages"):
-            prepared = self.codec.prepare_chat(chat)
+    def _encode_all(self, query: Query) -> Iterator[_Encoded]:
+        limit, grammar = self.limits.context_length - 1, None  # one token is left for the answer
+        for prompt in query.prompts:
+            param = "messages" if isinstance(prompt, Chat) else "prompt"
+            if isinstance(prompt, Chat):
+                encoded = self._encode_chat(prompt, query.constraint, limit)
+            else:
+                with self._encoding(param, query.constraint):
+                    tokens = self.codec.encode(prompt, query.add_bos, limit) if isinstance(prompt, str) else prompt
+                    grammar = grammar or self._grammar(query.constraint)
+                encoded = _Encoded(tokens, partial(PlainReader, self.codec, tokens), Steering(grammar=grammar))
+            if not encoded.tokens:
+                raise ApiError("the prompt has no tokens", param)
+            if len(encoded.tokens) > limit:
+                raise ContextError(len(encoded.tokens), self.limits.context_length, param)
+            self.check_tokens(encoded.tokens, param)
+            yield encoded
+
+    def _encode_chat(self, chat: Chat, constraint: Constraint | None, limit: int | None) -> _Encoded:
+        chat = _constrained(self.defaults.with_thinking(chat), constraint)
+        with self._encoding("messages", constraint):
+            prepared = self.codec.prepare_chat(chat, limit)
         steering = Steering(grammar=prepared.grammar)
         if prepared.in_reasoning and (prepared.grammar or chat.thinking_budget is not None):
             steering = replace(steering, in_reasoning=True, reasoning_budget=chat.thinking_budget)
         return _Encoded(prepared.tokens, partial(self.codec.chat_stream, prepared), steering)
 
-    def _encode_text(self, prompt: str | Sequence[int], query: Query) -> _Encoded:
-        with blaming("prompt"):
-            tokens = self.codec.encode(prompt) if isinstance(prompt, str) else prompt
-            grammar = None if query.schema is None else self.codec.json_grammar(query.schema)
-        return _Encoded(tokens, partial(_PlainReader, self.codec, tokens), Steering(grammar=grammar))
+    def _grammar(self, constraint: Constraint | None) -> str | None:
+        return (constraint.grammar or self.codec.json_grammar(constraint.schema or {})) if constraint else None
 
-    def _room(self, tokens: Sequence[int], param: str) -> int:
-        if not tokens:
-            raise ApiError("the prompt has no tokens", param)
-        if len(tokens) >= self.limits.context_length:
-            raise ContextError(len(tokens), self.limits.context_length, param)
-        self.check_tokens(tokens, param)
-        return self.limits.context_length - len(tokens)
+    @contextmanager
+    def _encoding(self, param: str, constraint: Constraint | None) -> Iterator[None]:
+        with blaming(param, constraint.field if constraint else param):
+            try:
+                yield
+            except PromptTooLongError as error:
+                raise ContextError(error.tokens, self.limits.context_length, param, error.exact) from None
 
-
-@contextmanager
-def blaming(param: str) -> Iterator[None]:
-    """For what the model cannot do with a field."""
-    try:
-        yield
-    except TextError as error:
-        named = {"tools": "tools", "schema": "response_format"}.get(error.field or "", param)
-        raise ApiError(str(error), named) from None
+    def _stop_tokens(self, query: Query, steering: Steering) -> frozenset[int]:
+        tokens = {*query.stop_tokens, *(() if query.ignore_eos and not steering.grammar else self.codec.end_tokens)}
+        if query.min_tokens and (vocabulary := self.codec.vocabulary):  # `LateStopReader` sees no control tokens
+            tokens |= vocabulary.control_tokens.intersection(map(vocabulary.tokenizer.token_to_id, query.stops))
+        return frozenset(tokens)
 
 
-class _PlainReader:
-    def __init__(self, codec: Codec, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._text = codec.text_stream(stops, prompt)
+def _constrained(chat: Chat, constraint: Constraint | None) -> Chat:
+    if not constraint or constraint.grammar is None:
+        return replace(chat, schema=constraint.schema if constraint else None)
+    if offered_tools(chat):
+        message = f"{constraint.field} leaves the model no way to call a tool; leave out one of the two"
+        raise ApiError(message, constraint.field)
+    return ChatWithGrammar(**vars(chat), grammar=constraint.grammar)
 
-    @property
-    def stopped(self) -> str | None:
-        return self._text.stopped
 
-    def push(self, token: int) -> list[Part]:
-        return [Content(text)] if (text := self._text.push(token)) else []
-
-    def finish(self, cut_short: bool) -> list[Part]:
-        return [Content(text)] if (text := self._text.finish()) else []
+def _reader(encoded: _Encoded, query: Query, sets: Schema | None) -> Reader:
+    with blaming("stop"):
+        reader = encoded.reader(() if query.min_tokens else query.stops)
+    if query.min_tokens and query.stops:
+        reader = LateStopReader(reader, query.stops, query.min_tokens)
+    return SetReader(reader, sets) if sets else reader
 
 
 def _check_text(prompts: Sequence[Prompt]) -> None:
@@ -159,12 +183,17 @@ def _sampling(tuning: Tuning, seed: int, vocab_size: int) -> Sampling:
     return Sampling(tuning.temperature, tuning.top_k if 0 < tuning.top_k < vocab_size else 0, tuning.top_p, seed)
 
 
-def _steered(steering: Steering, tuning: Tuning, query: Query) -> Steering:
+def _steered(steering: Steering, tuning: Tuning, query: Query, stop_tokens: frozenset[int]) -> Steering:
+    """What has no effect keeps its default, so that such a request is sampled as quickly as any plain one."""
+    penalties = {name: getattr(tuning, name) for name in _PENALTIES}
+    if query.penalty_window != 0 and penalties != _PENALTIES:
+        steering = replace(steering, **penalties, penalty_window=query.penalty_window)
+    ends = stop_tokens if query.allowed_tokens and steering.grammar else ()  # a finished grammar allows nothing else
     return replace(
         steering,
         logit_bias=tuple(query.logit_bias.items()),
-        repetition_penalty=tuning.repetition_penalty,
-        presence_penalty=tuning.presence_penalty,
-        frequency_penalty=tuning.frequency_penalty,
         min_p=0.0 if _is_greedy(tuning) else tuning.min_p,
+        min_tokens=query.min_tokens,
+        bad_words=tuple(query.bad_words),
+        allowed_tokens=(*query.allowed_tokens, *ends),
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -11,9 +12,11 @@ from ktray.api.errors import ApiError
 from ktray.chat.conversation import Message, ToolCall
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+Verbosity = Literal["low", "medium", "high"]
 MAX_MESSAGES = 20_000
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_VERBOSITY = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
 # Claude Code's first line. It differs in every request, so no prefix would ever be found again.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
@@ -58,6 +61,7 @@ class Transcript:
         self._messages: list[Message] = []
         self._answer: list[Message] = []  # the pieces of the newest message
         self._refusal: ApiError | None = None
+        self._awaits_text = False  # the newest message is media alone, and its question may come as the next
 
     def add(self, role: Role, pieces: Sequence[Piece], param: str = "messages", **fields: Any) -> None:
         """`fields` are those of a `Message`, and `param` names the pieces in the request."""
@@ -73,19 +77,28 @@ class Transcript:
             is_own = role == "user" and not (self._messages and self._messages[-1].role == "tool")
             media = next((piece.type for piece in pieces if is_own and piece.words is None), None)
             message = f"{param}: {media} is not supported, since this model reads only text"
-            self._refusal = ApiError(message, param, "unsupported_content") if media else None
+            if media or not (is_own and self._awaits_text):
+                self._refusal = ApiError(message, param, "unsupported_content") if media else None
+            self._awaits_text = bool(media) and not any((piece.words or "").strip() for piece in pieces)
+        else:
+            self._awaits_text = False
         self._messages.append(Message(role, text, **fields))
 
     def add_to_answer(self, content: str = "", reasoning: str = "", calls: Sequence[ToolCall] = ()) -> None:
         """For protocols in which one answer is several items."""
         self._answer.append(Message("assistant", content, reasoning, calls))
 
-    def messages(self) -> list[Message]:
+    def messages(self, verbosity: Verbosity = "medium") -> list[Message]:
         self._end_answer()
         if self._refusal:
             raise self._refusal
         if not self._messages:
             raise ApiError("the conversation is empty", "messages")
+        if wish := _VERBOSITY.get(verbosity):
+            first, *rest = self._messages
+            if first.role == "system":
+                return [replace(first, content=f"{first.content}\n\n{wish}"), *rest]
+            return [Message("system", wish), first, *rest]
         return self._messages
 
     def _end_answer(self) -> None:

@@ -1,21 +1,61 @@
-"""The grammars that hold an answer to its schema or its choice of tools."""
+"""The grammars that hold an answer to its schema, its choice of tools or a client's own grammar."""
 
 import functools
+import re
 from collections.abc import Collection
+from dataclasses import dataclass
 
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 from ktray.chat.calls.call_format import CallFormat, Layout
 from ktray.chat.calls.schemas import Schema, attempts
 from ktray.chat.conversation import Chat, Tool
 from ktray.chat.errors import TextError
+from ktray.chat.gbnf import gbnf_as_lark
 from ktray.chat.grammar_tokenizer import grammar_tokenizer
-from ktray.chat.lark import Lark, either, fault, json_value, literal
+from ktray.chat.grammar_trial import trial_error
+from ktray.chat.lark import Lark, either, fault, json_value, literal, plain_cause
 from ktray.chat.prompt import offered_tools
 from ktray.chat.schema_limits import excess
 from ktray.chat.vocabulary import Vocabulary
 
 _GAP = r"/[ \n]{1,2}/?"  # models leave a blank line after their reasoning
+
+
+@dataclass(frozen=True)
+class ChatWithGrammar(Chat):
+    """Its answer follows a client's own grammar, in place of a schema or tools."""
+
+    grammar: str = ""
+
+
+def grammar_for_text(source: str) -> str:
+    """`source` is GBNF, or else Lark."""
+    is_lark = "::=" not in source and re.search(r"^[ \t]*\??start[ \t]*:", source, re.MULTILINE)
+    return _tried(source if is_lark else gbnf_as_lark(source))
+
+
+def grammar_for_regex(regex: str) -> str:
+    return _tried(f"start: /{regex_to_lark(regex, '')}/")
+
+
+def grammar_for_choices(choices: Collection[str]) -> str:
+    return _tried("start: CHOICE\nCHOICE: " + either(literal(choice) or '""' for choice in choices))
+
+
+def grammar_for_spaced_json(schema: Schema, space: str) -> str:
+    """`space` is a regular expression for what may stand between two JSON tokens."""
+    if cause := excess(schema):
+        raise TextError(f"the JSON schema cannot be enforced: {cause}")
+    return _tried(f"start: {json_value(schema, space=space)}")
+
+
+@functools.lru_cache(16)
+def _tried(lark: str) -> str:
+    grammar = LLMatcher.grammar_from_lark(lark)
+    if error := trial_error(grammar):
+        raise TextError(f"the grammar cannot be enforced: {plain_cause(error)}")
+    return grammar
 
 
 class Grammars:
@@ -27,8 +67,8 @@ class Grammars:
         return grammar_tokenizer(self._vocabulary, self._end_tokens)
 
     def for_json(self, schema: Schema) -> str:
-        grammar = Lark().grammar(f"{_GAP} {json_value(schema)}")
-        if cause := excess(schema) or fault(grammar, self._tokenizer):
+        grammar = "" if (cause := excess(schema)) else Lark().grammar(f"{_GAP} {json_value(schema)}")
+        if cause := cause or fault(grammar, self._tokenizer):
             if "retriev" in cause:
                 cause = "a $ref points outside it, and none is fetched; put what it names under $defs"
             elif "coerce_one_of" in cause:
@@ -37,6 +77,8 @@ class Grammars:
         return grammar
 
     def for_chat(self, chat: Chat, call_format: CallFormat) -> str | None:
+        if isinstance(chat, ChatWithGrammar):
+            return chat.grammar
         choice, lark = chat.tool_choice, Lark()
         tools = [choice] if isinstance(choice, Tool) else offered_tools(chat)
         if choice == "required" and not tools:

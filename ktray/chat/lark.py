@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from ktray.chat.errors import TextError
+from ktray.chat.schema_rewrites import rewritten, subschemas
 
 ANY_TEXT = "/(?s:.*)/"
 # Enough to indent, and too little for a small model to loop on.
@@ -56,20 +57,27 @@ def without(text: str) -> str:
     return f"{ANY_TEXT} & ~({ANY_TEXT} {literal(text)} {ANY_TEXT})"
 
 
-def json_value(schema: Mapping[str, Any], lenient: bool = False) -> str:
-    """`lenient` ignores the keywords that llguidance does not know."""
-    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": _JSON_SPACE, "lenient": lenient}})
+def json_value(schema: Mapping[str, Any], lenient: bool = False, space: str = _JSON_SPACE) -> str:
+    """`lenient` ignores the keywords that llguidance does not know. `space` is what may stand between two tokens."""
+    schema = rewritten(schema)
+    options: dict[str, Any] = {"whitespace_pattern": space} if space else {"whitespace_flexible": False}
+    if any(part.get("patternProperties") for part in subschemas(schema)):
+        options["json_allowed_escapes"] = 'nrbtf\\"'  # a name that is spelt with \u would slip past its pattern
+    return "%json " + json.dumps({**schema, "x-guidance": options | {"lenient": lenient}})
 
 
 def fault(grammar: str, tokenizer: LLTokenizer | None = None) -> str:
-    """Why llguidance refuses a grammar, without its listing of the source. Nothing if it does not."""
-    message = LLMatcher.validate_grammar(grammar, tokenizer)
-    cause = re.sub(r"\Aat \S+ (failed to compile JSON schema: )?|\n +\d+ \|.*", "", message, flags=re.DOTALL)
-    return " ".join(plain_cause(cause).split())[:500]
+    """Why llguidance refuses a grammar. Nothing if it does not."""
+    return plain_cause(LLMatcher.validate_grammar(grammar, tokenizer))
 
 
 def plain_cause(message: str) -> str:
-    """llguidance reports its own panics as errors, whose Rust source paths and backtraces tell a client nothing."""
-    if re.search(r"\bpanic(:|ked\b)", message):
-        return "the grammar engine failed on it; look for an extreme number, length or pattern"
-    return message
+    """A message of llguidance's, fit for a client: without its listing of the source, its state or a Rust panic."""
+    cause = re.sub(
+        r"\Aat \S+ (failed to compile JSON schema: )?|\n( +\d+ \||<[a-z-]+>).*", "", message, flags=re.DOTALL
+    )
+    if re.search(r"\bpanic(:|ked\b)", cause):
+        return "it is too large, or has an extreme number, length or pattern"
+    if cause.startswith("NoExtension"):
+        return "it allows the beginning of this answer, but no way to go on"
+    return " ".join(cause.split())[:500]

@@ -3,19 +3,23 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_MOST_NAMES_IN_ONE, _MOST_NAMES = 400, 4000
-_LONGEST_PATTERN = 2000
+MOST_NAMES_IN_ONE, MOST_NAMES = 400, 4000
+_LONGEST_PATTERN, _MOST_NAME_PATTERNS = 2000, 200
 _DEEPEST = 1500  # if every reference led on to the next
 
 
 def excess(schema: Mapping[str, Any]) -> str:
     """Why a schema is too large to be enforced. Nothing if it is not."""
-    names, depths = 0, dict[str, int]()
+    names, name_patterns, depths = 0, 0, dict[str, int]()
     for part, depth in _objects(schema):
         count = max(len(_members(part, "properties")), len(_members(part, "required")))
         names += count
-        if count > _MOST_NAMES_IN_ONE or names > _MOST_NAMES:
-            return f"an object may have {_MOST_NAMES_IN_ONE} properties, and all together {_MOST_NAMES:,}"
+        if count > MOST_NAMES_IN_ONE or names > MOST_NAMES:
+            return f"an object may have {MOST_NAMES_IN_ONE} properties, and all together {MOST_NAMES:,}"
+        name_patterns += len(_members(part, "patternProperties"))
+        name_patterns += any(keyword != "type" for keyword in _members(part, "propertyNames"))
+        if name_patterns > _MOST_NAME_PATTERNS:
+            return f"it may have {_MOST_NAME_PATTERNS} patternProperties and propertyNames"
         patterns = [part.get("pattern"), *_members(part, "patternProperties")]
         if any(isinstance(pattern, str) and len(pattern) > _LONGEST_PATTERN for pattern in patterns):
             return f"a pattern may have {_LONGEST_PATTERN:,} characters"

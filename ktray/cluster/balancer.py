@@ -89,7 +89,7 @@ class Ticket:
 
 def _blocks_of(request: Request) -> list[int]:
     """Each stands for all tokens up to its end."""
-    blocks, last = [], hash(request.cache_salt)
+    blocks, last = [], hash((request.key_name, request.cache_salt))
     for end in range(_BLOCK, len(request.prompt) + 1, _BLOCK):
         blocks.append(last := hash((last, request.prompt[end - _BLOCK : end])))
     return blocks

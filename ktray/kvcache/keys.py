@@ -11,9 +11,13 @@ _PAGE_BYTES = 4 * PAGE_SIZE
 class KeyChain:
     """A key for each full page of a sequence. It hashes the one before it, so it stands for the whole prefix."""
 
-    def __init__(self, salt: str) -> None:
+    def __init__(self, salt: str, key_name: str = "") -> None:
+        """A named API key's chains begin with a hash of another personalisation, which no salt can give."""
         self.keys: list[bytes] = []
         self._last = blake2b(salt.encode(errors="surrogatepass"), digest_size=_KEY_BYTES, person=b"ktray salt").digest()
+        if key_name:
+            named = self._last + key_name.encode(errors="surrogatepass")
+            self._last = blake2b(named, digest_size=_KEY_BYTES, person=b"ktray key name").digest()
         self._rest = b""
 
     def extend(self, tokens: bytes) -> None:

@@ -29,7 +29,7 @@ class PageManager:
         self._begin(self._pool.settled(), tiers, self._tiers.host.settled())
         contents: list[tuple[bytes, int]] = []
         for each in held:
-            chain = KeyChain(each.salt)
+            chain = KeyChain(each.salt, each.key_name)
             chain.extend(each.tokens)
             contents += zip(chain.keys, each.pages, strict=True)
         self._pool.adopt(reversed(contents))

@@ -11,7 +11,7 @@ class Owner:
     """Its counts are of pages, from its first."""
 
     def __init__(self, opening: Opening) -> None:
-        self.chain = KeyChain(opening.salt)
+        self.chain = KeyChain(opening.salt, opening.key_name)
         self.chain.extend(opening.tokens)
         self.keys = self.chain.keys
         self.used_at = time.time_ns()

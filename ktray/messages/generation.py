@@ -52,6 +52,7 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     answered: tuple[int, ...] = ()  # by a replica that is gone. They count towards `max_tokens`, and are not sent again
+    key_name: str = ""  # of the API key. Each name has a prefix cache of its own, whatever the salt
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ class Opening:
     salt: str
     tokens: bytes
     most_cached: int | None = None  # pages; it needs the logits of all later ones, so it computes them in its own
+    key_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Held:
     salt: str
     tokens: bytes
     pages: tuple[int, ...]
+    key_name: str = ""
 
 
 @dataclass(frozen=True)

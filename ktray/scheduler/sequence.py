@@ -134,7 +134,8 @@ class Sequence:
         if self._unscored:
             self._promised = self._unscored.start // PAGE_SIZE
         most_cached = self._promised if self._unscored else None
-        return Opening(self.number, self.request.cache_salt, array("i", self.tokens).tobytes(), most_cached)
+        tokens = array("i", self.tokens).tobytes()
+        return Opening(self.number, self.request.cache_salt, tokens, most_cached, self.request.key_name)
 
     def enter(self, span: Span) -> None:
         """Passes over what the cache has."""
@@ -160,7 +161,8 @@ class Sequence:
     def rewind(self) -> Held:
         """Goes back to its tokens, as the steps in flight will never return. Its full pages are still right."""
         tokens = array("i", self.tokens[: self._full_pages * PAGE_SIZE])
-        held = Held(self.request.cache_salt, tokens.tobytes(), tuple(self.pages[: self._full_pages]))
+        pages = tuple(self.pages[: self._full_pages])
+        held = Held(self.request.cache_salt, tokens.tobytes(), pages, self.request.key_name)
         self._forget_workers()
         return held
 

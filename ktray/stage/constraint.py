@@ -100,5 +100,4 @@ class Constraint:
 
 
 def _failure(cause: str) -> RequestError:
-    first_line = plain_cause(cause).strip().partition("\n")[0]
-    return RequestError(f"the grammar or schema cannot be enforced, so simplify it: {first_line}")
+    return RequestError(f"the grammar or schema cannot be enforced, so simplify it: {plain_cause(cause)}")

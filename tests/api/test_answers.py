@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from ktray.messages.generation import Output, Request, Sampling
-from tests.api.server import CONTEXT, VOCAB, grouped
+from tests.api.server import CONTEXT, VOCAB, grouped, serve
 from tests.chat.files import BOS, EOS
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -124,7 +124,7 @@ def test_max_tokens_is_clamped_to_the_room_left(server, fields, max_tokens):
         ({"temperature": 0}, Sampling()),
         ({"temperature": 1e-300}, Sampling()),
         ({"top_p": 0}, Sampling()),
-        ({"seed": -1}, Sampling(1.0, seed=2**64 - 1)),
+        ({"seed": -2}, Sampling(1.0, seed=2**64 - 2)),
         ({"seed": 2**200 + 3}, Sampling(1.0, seed=3)),
     ],
 )
@@ -188,6 +188,18 @@ def test_the_salt_reaches_the_engine_and_its_cached_tokens_the_client(server):
         "tenant\n\u00e9",
         16,
     )
+
+
+def test_the_name_of_the_api_key_reaches_the_engine_and_no_field_can_set_it(server):
+    def with_name(app):
+        async def named_app(scope, receive, send):
+            await app(scope | {"state": {"key_name": "ana"}}, receive, send)
+
+        return named_app
+
+    with serve(server.codec, wrap=with_name) as named:
+        assert sent(named, key_name="bo").key_name == "ana"
+    assert sent(server, key_name="bo").key_name == ""
 
 
 @pytest.mark.parametrize("salt", [7, ["a"], "x" * 1025])

@@ -154,3 +154,50 @@ def test_a_failure_in_mid_stream_is_an_error_event(agent):
     agent.engine.script = [Output(tuple(b"So")), UnavailableError("stage 0 died")]
     with pytest.raises(anthropic.APIStatusError, match="stage 0 died"):
         streamed(agent)
+
+
+def test_the_earlier_name_of_the_format_is_enforced_too(agent):
+    create(agent, extra_body={"output_format": {"type": "json_schema", "schema": CITY}})
+    assert "city" in agent.engine.request.steering.grammar
+
+
+def change(kind, **tool):
+    return {"role": "system", "content": [{"type": kind, "tool": tool}]}
+
+
+FIND = {"name": "find", "input_schema": {"type": "object"}}
+FOUND = {"type": "tool_result", "tool_use_id": "t", "content": [{"type": "tool_reference", "tool_name": "weather"}]}
+ADDED = change("tool_addition", type="tool_reference", name="weather")
+
+
+@pytest.mark.parametrize(
+    ("later", "fields", "shown"),
+    [
+        ([], {}, ["find"]),
+        ([{"role": "user", "content": [FOUND]}], {}, ["find", "weather"]),
+        ([ADDED], {}, ["find", "weather"]),
+        ([ADDED, change("tool_removal", type="tool_reference", name="find")], {}, ["weather"]),
+        ([change("tool_addition", type="tool_definition", definition=FIND | {"name": "new"})], {}, ["find", "new"]),
+        ([], {"tool_choice": {"type": "tool", "name": "weather"}}, ["find", "weather"]),
+    ],
+)
+def test_a_deferred_tool_is_shown_once_the_conversation_names_it(agent, later, fields, shown):
+    create(agent, [*ASK, *later], tools=[TOOLS[0] | {"defer_loading": True}, FIND], **fields)
+    assert re.findall(r'"name": "(\w+)"', agent.prompt) == shown
+    assert "omitted" not in agent.prompt
+
+
+def test_deferred_tools_are_shown_if_only_a_hosted_search_could_find_them(agent):
+    search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    create(agent, tools=[search, TOOLS[0] | {"defer_loading": True, "input_examples": [{"city": "Oslo"}]}])
+    assert re.findall(r'"name": "(\w+)"', agent.prompt) == ["weather"]
+    assert "Oslo" in agent.prompt
+
+
+def test_a_system_message_can_end_with_its_turn_and_change_the_effort(agent):
+    note = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message", "output_config": {"effort": "low"}}
+    create(agent, [*ASK, note], output_config={"effort": "high"})
+    assert "Hurry." in agent.prompt
+    assert agent.engine.request.steering.reasoning_budget == 2048
+    create(agent, [*ASK, note, {"role": "assistant", "content": "No."}, *ASK])
+    assert "Hurry." not in agent.prompt

@@ -88,7 +88,7 @@ def test_every_request_notices_an_engine_that_has_gone_or_come_back(bare_server)
 def test_other_requests_are_served_while_a_prompt_is_tokenised(server, monkeypatch):
     begun, may_end = threading.Event(), threading.Event()
 
-    def slow_encode(text):
+    def slow_encode(*_):
         begun.set()
         assert may_end.wait(PATIENCE)
         return [1]

@@ -1,6 +1,7 @@
 """OpenAI's responses, through its own client, whose types are the oracle for every event."""
 
 import json
+from dataclasses import replace
 
 import openai
 import pytest
@@ -8,7 +9,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from ktray.errors import UnavailableError
-from ktray.messages.generation import Output
+from ktray.messages.generation import Logprobs, Output
 from tests.api.samples import AGENT_CONTEXT, ARGUMENTS, ASK, CITY, FED_BACK, PREAMBLE, THOUGHT, TURN, WEATHER, call
 
 TOOLS = [{"type": "function", **WEATHER}]
@@ -154,3 +155,44 @@ def test_a_failure_in_mid_stream_is_a_failed_response(agent):
 def test_stored_state_is_refused_with_the_way_out(agent, fields):
     with pytest.raises(openai.BadRequestError, match="send the whole conversation"):
         create(agent, **fields)
+
+
+def test_a_message_from_another_agent_is_read_even_where_codex_calls_it_encrypted(agent):
+    def message(task):
+        content = [{"type": "input_text", "text": "Payload:"}, {"type": "encrypted_content", "encrypted_content": task}]
+        return {"type": "agent_message", "author": "/lead", "recipient": "/lead/one", "content": content}
+
+    create(agent, [*ASK, message("Count the clouds.")])
+    assert agent.prompt.endswith("Message from /lead:\nPayload:\nCount the clouds.[assistant]")
+    with pytest.raises(openai.BadRequestError, match="encrypted_content is not supported"):
+        create(agent, [*ASK, message("gAAAAABo3x_-9Qk=")])
+
+
+def test_an_image_is_refused_although_its_question_is_an_item_of_its_own(agent):
+    image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:"}]}
+    with pytest.raises(openai.BadRequestError, match=r"input\[0\].content: input_image is not supported"):
+        create(agent, [image, *ASK])
+    for going_on in (ASK, [{"role": "assistant", "content": "No."}, *ASK]):  # a client resends what was refused
+        create(agent, [image, *ASK, *going_on])
+        assert "[input_image omitted" in agent.prompt
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_each_text_has_the_log_probabilities_of_its_own_tokens(agent, size):
+    agent.says(f"<think>Hm</think>\n\nSo é\n{call('weather', ARGUMENTS[0])}\nDone.", size)
+    agent.engine.script = [
+        replace(output, logprobs=tuple(Logprobs(-token, ((65, -0.5),)) for token in output.tokens))
+        for output in agent.engine.script
+    ]
+    wanted = {"tools": TOOLS, "include": ["message.output_text.logprobs"], "top_logprobs": 1}
+    for response in (create(agent, **wanted), streamed(agent, **wanted)):
+        texts = [item.content[0] for item in response.output if item.type == "message"]
+        assert [text.text.strip() for text in texts] == ["So é", "Done."]
+        for text in texts:
+            assert [(each.bytes, each.logprob) for each in text.logprobs] == [([n], -n) for n in text.text.encode()]
+            assert {each.top_logprobs[0].token for each in text.logprobs} == {"A"}
+    events = agent.client.responses.create(model="m", input=ASK, stream=True, **wanted)
+    deltas = [each.logprob for event in events if event.type == "response.output_text.delta" for each in event.logprobs]
+    assert deltas == [each.logprob for text in texts for each in text.logprobs]
+    assert agent.engine.request.logprobs == 1
+    assert create(agent).output[1].content[0].logprobs is None

@@ -139,7 +139,7 @@ def test_whitespace_is_bounded_whatever_the_schema_asks():
 
 
 ODD = [
-    ({"type": "array", "uniqueItems": True}, "uniqueItems", [1]),
+    ({"type": "array", "contains": {}}, "contains", [1]),
     ({"type": "string", "format": "colour"}, "colour", "red"),
     ({"type": "string", "pattern": "^(?!x)"}, "look-around", "red"),
     ({"type": "number", "maximum": 1e308}, "range", 1.5),

@@ -7,8 +7,8 @@ from ktray.messages.generation import Request
 REPLICAS = ["a", "b", "c"]
 
 
-def send(balancer, prompt, salt="", replicas=REPLICAS, recovering=()):
-    ticket = Ticket(balancer, Request(tuple(prompt), 1, cache_salt=salt))
+def send(balancer, prompt, salt="", replicas=REPLICAS, recovering=(), key_name=""):
+    ticket = Ticket(balancer, Request(tuple(prompt), 1, cache_salt=salt, key_name=key_name))
     ticket.rank(replicas, recovering)
     return ticket
 
@@ -23,6 +23,7 @@ def test_a_conversation_returns_to_its_replica_although_that_is_busier():
     first = send(balancer, range(200))
     assert send(balancer, range(300)).replica == first.replica
     assert send(balancer, range(300), salt="other").replica != first.replica
+    assert send(balancer, range(300), key_name="other").replica != first.replica
     assert send(balancer, range(1, 300)).replica != first.replica
 
 

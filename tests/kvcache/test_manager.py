@@ -43,3 +43,11 @@ def test_keys_are_those_that_the_format_describes(parts):
     root = hashlib.blake2b(b"tenant", digest_size=20, person=b"ktray salt").digest()
     first = hashlib.blake2b(root + struct.pack("<16i", *range(16)), digest_size=20).digest()
     assert chain.keys == [first, hashlib.blake2b(first + struct.pack("<16i", *range(16, 32)), digest_size=20).digest()]
+
+
+def test_a_named_keys_chain_is_as_the_format_describes():
+    chain, page = KeyChain("tenant", "ana"), struct.pack("<16i", *range(16))
+    chain.extend(page)
+    salted = hashlib.blake2b(b"tenant", digest_size=20, person=b"ktray salt").digest()
+    root = hashlib.blake2b(salted + b"ana", digest_size=20, person=b"ktray key name").digest()
+    assert chain.keys == [hashlib.blake2b(root + page, digest_size=20).digest()]

@@ -61,3 +61,16 @@ def test_without_host_memory_only_the_pool_caches():
 
     with Pipeline(tiny_model("granite", FORM).path, cache_ram="0", **SIZES) as pipeline:
         assert pipeline.run(scenario) == [0, 96, 0, 0]
+
+
+def test_each_named_key_has_its_own_cache_in_the_pool_and_in_host_memory():
+    users = [("ana", ""), ("bo", ""), ("", ""), ("", "ana"), ("an", "a"), ("bo", "ana")]
+    requests = [Request((5,) * 70, 2, cache_salt=salt, key_name=name) for name, salt in users]
+
+    async def scenario(engine):
+        return [(await answer_alone(engine, each))[1] for each in requests * 2], engine.stats(0).cache.loaded
+
+    with Pipeline(tiny_model("granite", FORM).path, **SIZES) as pipeline:
+        cached, loaded = pipeline.run(scenario)
+    assert cached == [0] * len(users) + [64] * len(users)
+    assert loaded > 0

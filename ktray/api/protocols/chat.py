@@ -9,14 +9,22 @@ from pydantic import BeforeValidator, Field, model_validator
 from ktray.api.answers import Delta
 from ktray.api.blocks import Block, Blocks
 from ktray.api.body import Fields
+from ktray.api.constraints import Schema
 from ktray.api.endpoint import Generation, to_json
-from ktray.api.errors import unsupported
-from ktray.api.fields import Alternatives, Schema, ToolName, checked_tools, skip_hosted, tool_choice
+from ktray.api.fields import (
+    Alternatives,
+    Reasoning,
+    Thinking,
+    ToolName,
+    checked_tools,
+    skip_hosted,
+    thinking_of,
+    tool_choice,
+)
 from ktray.api.protocols.openai import ChoiceReply, CommonRequest, error_body, scored_tokens
-from ktray.api.query import EFFORTS
 from ktray.api.routes import Json, Protocol, Route
 from ktray.api.service import Service
-from ktray.api.transcript import MAX_MESSAGES, Pieces, Role, Transcript
+from ktray.api.transcript import MAX_MESSAGES, Pieces, Role, Transcript, Verbosity
 from ktray.chat.conversation import Chat, Tool, ToolCall
 from ktray.settings import Effort
 
@@ -108,10 +116,18 @@ class Conversation(Fields):
     ] = _ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    # Other servers' fields for reasoning.
+    reasoning: Reasoning = Reasoning()
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: int | None = Field(None, ge=-1)
+    thinking_budget_tokens: int | None = Field(None, ge=-1)
+    verbosity: Verbosity = "medium"
+    documents: list[Json] = Field([], fail_fast=True)
     chat_template_kwargs: Json = Field({})
     continue_final_message: bool = False
 
-    def chat(self, schema: Json | None = None) -> Chat:
+    def chat(self) -> Chat:
         mode: Literal["auto", "none", "required"]
         transcript, tools, choice = Transcript(), function_tools(self.tools), self.tool_choice
         for index, message in enumerate(self.messages):
@@ -130,33 +146,39 @@ class Conversation(Fields):
         else:
             mode = "required" if choice.type == "function" else choice.type
         return Chat(
-            transcript.messages(),
+            transcript.messages(self.verbosity),
             tools,
             tool_choice(tools, mode, choice.function.name if choice.function else None),
             self.parallel_tool_calls,
-            schema,
-            *EFFORTS[self.reasoning_effort],
+            None,
+            *self._thinking(),
             continues=self.continue_final_message and self.messages[-1].role == "assistant",
-            template_variables=self.chat_template_kwargs,
+            template_variables=({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs,
+        )
+
+    def _thinking(self) -> tuple[bool | None, int | None]:
+        """The switch and the budget, each from the first field that has one. A budget of -1 is none."""
+        given = [
+            (self.enable_thinking, self.thinking_token_budget),
+            (None, self.thinking_budget_tokens),
+            thinking_of(self.reasoning_effort, self.thinking),
+            self.reasoning.settled(),
+        ]
+        return (
+            next((switch for switch, _ in given if switch is not None), None),
+            next((budget for _, budget in given if budget not in (None, -1)), None),
         )
 
 
 class ChatRequest(CommonRequest, Conversation):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    # These would change the answer, so they cannot be ignored.
-    functions: list[Any] = Field([])
-    audio: Json | None = None
 
 
 def _chat(service: Service, request: ChatRequest) -> Generation:
     """The answer to a conversation."""
-    if request.functions:
-        raise unsupported("functions", "send them as tools")
-    if request.audio is not None:
-        raise unsupported("audio")
     logprobs = request.top_logprobs if request.logprobs or request.top_logprobs else None
-    query = request.query([request.chat(request.response_format.wanted)], logprobs=logprobs)
+    query = request.choices_query([request.chat()], logprobs=logprobs)
     return Generation(service.prepare(query), _Reply(request, service))
 
 

@@ -35,17 +35,18 @@ class CompletionRequest(CommonRequest):
     echo: bool = False
     logprobs: Annotated[Alternatives | None, BeforeValidator(lambda value: None if value is False else value)] = None
     suffix: str = ""
+    add_special_tokens: bool = True
 
 
 def _complete(service: Service, request: CompletionRequest) -> Generation:
     """The continuations of one prompt or several."""
     if request.suffix:
         raise unsupported("suffix", "write the model's own fill-in-the-middle tokens into the prompt")
-    query = request.query(
+    query = request.choices_query(
         request.prompt,
         request.echo,
         usual_max_tokens=16,
-        schema=request.response_format.wanted,
+        add_bos=request.add_special_tokens,
         logprobs=request.logprobs,
         prompt_logprobs=request.logprobs if request.echo else None,
     )

@@ -11,9 +11,10 @@ from starlette.responses import Response
 from ktray.api.answers import Delta, Usage
 from ktray.api.blocks import Block, Blocks
 from ktray.api.body import Fields, ModelRequest, json_object
+from ktray.api.constraints import ANY_OBJECT, Schema
 from ktray.api.endpoint import Generation, to_json
 from ktray.api.errors import ApiError, ContextError, unsupported
-from ktray.api.fields import ANY_OBJECT, Alternatives, Sampled, Schema, Stops
+from ktray.api.fields import Alternatives, Sampled
 from ktray.api.models import Models
 from ktray.api.protocols.chat import FunctionCall, FunctionTool, function_tools
 from ktray.api.protocols.openai import scored_tokens
@@ -21,6 +22,7 @@ from ktray.api.query import EFFORTS, Prompt
 from ktray.api.routes import Json, Lookup, Protocol, Route
 from ktray.api.service import Service
 from ktray.api.transcript import MAX_MESSAGES, Piece, Role, Transcript, is_unfinished
+from ktray.api.unbuilt import STATELESS, refuse_unbuilt
 from ktray.chat.conversation import Chat, Tool
 from ktray.settings import Effort
 
@@ -37,17 +39,14 @@ _STARTED = _now()
 
 class _Options(Sampled):
     num_predict: int = -1
-    stop: Stops = Field([])
 
     @model_validator(mode="before")
     @classmethod
-    def _translate(cls, value: Any) -> Any:
+    def _whole_numbers(cls, value: Any) -> Any:
+        """Ollama reads every number as a float, so its clients may write 40.0 for 40."""
         if not isinstance(value, dict):
             return value
-        options = {"repetition_penalty" if name == "repeat_penalty" else name: item for name, item in value.items()}
-        # Ollama reads every number as a float, so its clients may write 40.0 for 40.
-        options |= {name: int(item) for name, item in options.items() if isinstance(item, float) and item.is_integer()}
-        return {name: item for name, item in options.items() if (name, item) != ("seed", -1)}  # which means random
+        return {name: int(item) if type(item) is float and item.is_integer() else item for name, item in value.items()}
 
 
 def _as_schema(value: Any) -> Any:
@@ -64,11 +63,27 @@ class _Request(ModelRequest):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_options(cls, value: Any) -> Any:
+        """Options also count at the top level. A salt there wins, since a proxy may have put it there for its user."""
+        if not isinstance(value, dict) or not isinstance(options := value.get("options") or {}, dict):
+            return value
+        refuse_unbuilt(value, cls.model_fields)
+        outer = {name: item for name, item in value.items() if name in _Options.model_fields and item is not None}
+        inner = {name: item for name, item in options.items() if item is not None}
+        salt = {"cache_salt": outer["cache_salt"]} if outer.get("cache_salt") else {}
+        return value | {"options": outer | inner | salt}
+
+    @classmethod
+    def reads(cls, name: str) -> bool:
+        return super().reads(name) or _Options.reads(name)
+
     def chat(self, transcript: Transcript, tools: list[Tool]) -> Chat:
         switch, budget = EFFORTS[self.think] if isinstance(self.think, str) else (self.think, None)
         messages = transcript.messages()
         continues = is_unfinished(messages)
-        return Chat(messages, tools, schema=self.format, thinking=switch, thinking_budget=budget, continues=continues)
+        return Chat(messages, tools, thinking=switch, thinking_budget=budget, continues=continues)
 
     def answer(self, service: Service, prompt: Prompt | None) -> Response | Json:
         reply, options = _Reply(self, service), self.options
@@ -76,9 +91,8 @@ class _Request(ModelRequest):
             return reply.line(Delta(), []) | {"done": True, "done_reason": "load"}
         query = options.query(
             [prompt],
+            options.constraint(format=self.format),
             max_tokens=options.num_predict if options.num_predict > 0 else None,
-            stops=options.stop,
-            schema=self.format,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
         return Generation(service.prepare(query), reply)
@@ -110,6 +124,7 @@ class OllamaGenerateRequest(_Request):
     images: list[str] = Field([], max_length=1000)
     suffix: str = ""
     template: str = ""
+    context: list[int] = Field([], fail_fast=True)
 
 
 class OllamaShowRequest(ModelRequest):
@@ -143,6 +158,8 @@ def _generate(service: Service, request: OllamaGenerateRequest) -> Response | Js
     for name in ("images", "suffix", "template"):
         if getattr(request, name):
             raise unsupported(name)
+    if request.context:
+        raise unsupported("context", f"{STATELESS} to /api/chat")
     if request.raw or not request.prompt:
         return request.answer(service, request.prompt or None)
     transcript = Transcript()
@@ -262,7 +279,7 @@ async def _version(*_: Any) -> Json:
 
 def _error(error: ApiError) -> Json:
     if isinstance(error, ContextError):
-        return {"error": f"the input length exceeds the context length ({error.tokens} tokens, of {error.context})"}
+        return {"error": f"the input length exceeds the context length ({error.count} tokens, of {error.context})"}
     return {"error": str(error)}
 
 

@@ -4,15 +4,15 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from ktray.api.answers import Delta, Usage
 from ktray.api.body import Fields, ModelRequest
 from ktray.api.endpoint import to_json
 from ktray.api.errors import ApiError, unsupported
-from ktray.api.fields import ANY_OBJECT, Sampled, Schema, Stops
+from ktray.api.fields import Sampled
 from ktray.api.models import Models
 from ktray.api.query import Prompt, Query
 from ktray.api.routes import Json, Lookup, Protocol
@@ -30,29 +30,6 @@ def error_body(error: ApiError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-class Format(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    given: Schema | None = Field(default=None, alias="schema")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _unwrap(cls, value: Any) -> Any:
-        """Chat completions have the schema one level down."""
-        if isinstance(value, dict) and isinstance(inner := value.get("json_schema"), dict):
-            return value | {"schema": inner.get("schema", ANY_OBJECT)}
-        return value
-
-    @model_validator(mode="after")
-    def _has_schema(self) -> "Format":
-        if self.type == "json_schema" and self.given is None:
-            raise ValueError("a format of type json_schema needs a schema")
-        return self
-
-    @property
-    def wanted(self) -> Json | None:
-        return None if self.type == "text" else ANY_OBJECT if self.given is None else self.given
-
-
 class _StreamOptions(Fields):
     include_usage: bool = False
 
@@ -60,30 +37,17 @@ class _StreamOptions(Fields):
 class CommonRequest(Sampled, ModelRequest):
     n: int = Field(1, ge=1, le=128)
     best_of: int | None = None
-    stop: Stops = Field([])
-    max_tokens: int | None = Field(None, ge=0)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=4096
-    )
-    response_format: Format = Format()
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
 
-    def query(self, prompts: Sequence[Prompt], echo: bool = False, **others: Any) -> Query:
+    def choices_query(self, prompts: Sequence[Prompt], echo: bool = False, **others: Any) -> Query:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "ask for n choices with logprobs, and pick one")
-        if self.max_tokens == 0 and not echo:
-            raise ApiError("max_tokens: must be greater than 0, unless echo is set", "max_tokens")
-        return super().query(
-            prompts,
-            choices=self.n,
-            stops=self.stop,
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            **others,
-        )
+        for name in ("max_tokens", "max_completion_tokens"):
+            if getattr(self, name) == 0 and not echo:
+                raise ApiError(f"{name}: must be greater than 0, unless echo is set", name)
+        return self.query(prompts, self.constraint(), choices=self.n, **others)
 
 
 class ChoiceReply(ABC):
@@ -143,14 +107,15 @@ def token_text(spelling: bytes) -> str:
 
 
 def scored_tokens(codec: Codec, delta: Delta) -> list[Json]:
+    return [scored_token(codec, *each) for each in zip(delta.tokens, delta.logprobs, strict=False)]
+
+
+def scored_token(codec: Codec, token: int, logprobs: Logprobs) -> Json:
     def entry(token: int, logprob: float) -> Json:
         spelling = codec.spelling(token)
         return {"token": token_text(spelling), "logprob": logprob, "bytes": [*spelling]}
 
-    def scored(token: int, logprobs: Logprobs) -> Json:
-        return entry(token, logprobs.chosen) | {"top_logprobs": [entry(*other) for other in logprobs.likeliest]}
-
-    return [*map(scored, delta.tokens, delta.logprobs)]
+    return entry(token, logprobs.chosen) | {"top_logprobs": [entry(*other) for other in logprobs.likeliest]}
 
 
 def _event(body: Json) -> str:

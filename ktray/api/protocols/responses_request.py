@@ -1,5 +1,6 @@
 """What a client sends to OpenAI's responses: items, and tools of several kinds."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -7,22 +8,21 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from ktray.api.body import Fields, ModelRequest
+from ktray.api.constraints import Format, Schema
 from ktray.api.endpoint import to_json
 from ktray.api.errors import ApiError, quoted, unsupported, warn_once
-from ktray.api.fields import Sampled, Schema, ToolName, checked_tools, skip_hosted, tool_choice
+from ktray.api.fields import Alternatives, Reasoning, Sampled, ToolName, checked_tools, skip_hosted, tool_choice
 from ktray.api.protocols.chat import as_choice
-from ktray.api.protocols.openai import Format
-from ktray.api.query import EFFORTS
 from ktray.api.routes import Json
-from ktray.api.transcript import MAX_MESSAGES, Piece, Pieces, Transcript, text_of
+from ktray.api.transcript import MAX_MESSAGES, Piece, Pieces, Transcript, Verbosity, as_parts, text_of
+from ktray.api.unbuilt import STATELESS
 from ktray.chat.conversation import Chat, Tool, ToolCall
-from ktray.settings import Effort
 
-_STATELESS = "ktray stores no responses, so send the whole conversation as input"
 _ITEM_TYPES = {
-    *("message", "reasoning", "additional_tools", "tool_search_output"),
+    *("message", "agent_message", "reasoning", "additional_tools", "tool_search_output"),
     *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
 }
+_CIPHERTEXT = re.compile(r"gAAAAA[\w=-]+")  # a Fernet token, which only OpenAI could read
 # Models know only functions, so a custom tool becomes one with a single argument.
 _FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -77,12 +77,26 @@ class _Tool(Fields):
         return f"{self.description}\n\nPass the tool's whole raw text as the argument `input`.{grammar}".lstrip()
 
 
+class _Part(Piece):
+    encrypted_content: str | None = None
+
+    @property
+    def words(self) -> str | None:
+        """Codex puts an agent's task under this name, but with any other server than OpenAI's it is plain text."""
+        if self.encrypted_content is None or _CIPHERTEXT.fullmatch(self.encrypted_content):
+            return super().words
+        return self.encrypted_content
+
+
 class _Item(Fields):
     """The fields of every type that has a meaning here."""
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Pieces = Field([])
+    author: str = ""  # of a message between agents
+    content: Annotated[
+        list[_Part], Field(fail_fast=True), BeforeValidator(as_parts, json_schema_input_type=list[_Part] | str)
+    ] = Field([])
     summary: Pieces = Field([])
     call_id: str = ""
     name: str = ""
@@ -105,6 +119,9 @@ class _Item(Fields):
                 transcript.add_to_answer(text_of(self.content))
             case "message":
                 transcript.add(self.role, self.content, param)
+            case "agent_message":
+                heading = [Piece(text=f"Message from {self.author}:")] if self.author else []
+                transcript.add("user", [*heading, *self.content], param)
             case "reasoning":
                 transcript.add_to_answer(reasoning=text_of(self.content or self.summary))
             case "function_call" | "custom_tool_call":
@@ -116,7 +133,9 @@ class _Item(Fields):
             case "function_call_output" | "custom_tool_call_output":
                 transcript.add("tool", self.output, tool_call_id=self.call_id)
             case "item_reference":
-                raise unsupported("item_reference", _STATELESS)
+                raise unsupported("item_reference", STATELESS)
+            case "compaction_trigger":
+                raise unsupported("compaction_trigger", "ask for a summary in a message")
             case _ if not self.tools:
                 warn_once(f"input items of type {quoted(self.type)} are skipped")
 
@@ -141,12 +160,9 @@ class _ToolChoice(_Named):
     tools: list[_Named] = Field([], fail_fast=True)
 
 
-class _Reasoning(Fields):
-    effort: Effort | None = None
-
-
 class _Text(Fields):
     format: Format = Format()
+    verbosity: Verbosity = "medium"
 
 
 class ResponsesRequest(Sampled, ModelRequest):
@@ -162,14 +178,19 @@ class ResponsesRequest(Sampled, ModelRequest):
         BeforeValidator(as_choice, json_schema_input_type=_ToolChoice | Literal["auto", "none", "required"]),
     ] = _ToolChoice(type="auto", tools=[])
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning = _Reasoning()
+    reasoning: Reasoning = Reasoning()
     text: _Text = _Text()
     max_output_tokens: int | None = Field(None, ge=1)
+    chat_template_kwargs: Json = Field({})
     stream: bool = False
     metadata: dict[str, str] = Field({})
-    previous_response_id: str = ""
-    conversation: Any = None
-    background: bool = False
+    include: list[str] = Field([], fail_fast=True)
+    top_logprobs: Alternatives = 0
+    prompt: Any = None  # a stored template
+
+    @property
+    def logprobs(self) -> int | None:
+        return self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
 
     def offered(self) -> dict[str, Offered]:
         """By the name that the model sees. Items may bring further tools."""
@@ -177,10 +198,9 @@ class ResponsesRequest(Sampled, ModelRequest):
         return {each.tool.name: each for tool in tools for each in tool.offered()}
 
     def chat(self, offered: dict[str, Offered]) -> Chat:
-        for name in ("previous_response_id", "conversation", "background"):
-            if getattr(self, name):
-                raise unsupported(name, _STATELESS)
-        transcript, choice, effort = Transcript(), self.tool_choice, self.reasoning.effort
+        if self.prompt:
+            raise unsupported("prompt", STATELESS)
+        transcript, choice = Transcript(), self.tool_choice
         transcript.add("system", [Piece(text=self.instructions)])
         for index, item in enumerate(self.input):
             item.add_to(transcript, f"input[{index}].content")
@@ -192,12 +212,13 @@ class ResponsesRequest(Sampled, ModelRequest):
         else:
             mode = "required" if choice.type in ("function", "custom") else choice.type
         return Chat(
-            transcript.messages(),
+            transcript.messages(self.text.verbosity),
             tools,
             tool_choice(tools, mode, choice.flat_name),
             self.parallel_tool_calls,
-            self.text.format.wanted,
-            *EFFORTS[effort],
+            None,
+            *self.reasoning.settled(),
+            template_variables=self.chat_template_kwargs,
         )
 
     def settings(self) -> Json:
