@@ -15,6 +15,7 @@ from ktray.cli.spawn import spawned_server
 
 _REFUSING = Path(__file__).resolve().parents[1] / "tests/support/no_read_only_pinning"
 _SERVE = ["--gpu-expert-cache", "0", "--chunk-size", "4096", "--kv-tokens", "5120", "--max-batch-size", "1"]
+_SERVE += ["--no-prefix-cache"]
 _WAYS = ("pinned", "refused", "unpinned")
 
 
@@ -24,7 +25,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--ways", nargs="+", choices=_WAYS, default=_WAYS)
     options = parser.parse_args()
-    print("| tok/s | decode | prefill of 512 | prefill of 4,096 |\n|---|---|---|---|")
+    print("| tok/s | decode | prefill of 512 | prefill of 4,096 | uploads, GB/s |\n|---|---|---|---|---|")
     for way in options.rounds * list(options.ways):
         paths = [str(_REFUSING)] * (way == "refused") + [os.environ.get("PYTHONPATH", "")]
         with (
@@ -33,7 +34,7 @@ def main() -> None:
         ):
             report = measure(url, Workload([512, 4096], [1], tokens=64, repeats=3))
         speeds = [f"{row.tokens_per_second:,.1f}" for row in (report.decode[0], *report.prefill)]
-        print(f"| {way} | {' | '.join(speeds)} |", flush=True)
+        print(f"| {way} | {' | '.join(speeds)} | {(report.rates.upload or 0) / 1e9:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "cpu/attention.h"
+#include "cpu/copy.h"
 #include "cpu/experts.h"
 #include "cpu/linear.h"
 #include "cpu/recorder.h"
@@ -52,6 +54,15 @@ void bind_runtime(nb::module_& module) {
       .def("start_idlers", &Pool::start_idlers)
       .def("rest", &Pool::rest)
       .def("keep_awake", &Pool::keep_awake);
+
+  module.def(
+      "gather_bytes",
+      [](Pool& pool, Address to, const std::vector<std::pair<Address, size_t>>& sources) {
+        std::vector<Span> spans;
+        for (const auto& [start, size] : sources) spans.push_back({at<const uint8_t>(start), size});
+        gather_bytes(pool, at<uint8_t>(to), spans);
+      },
+      WithoutGil());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())

@@ -96,10 +96,8 @@ void Pool::await_items() {
 void Pool::await_signal(uint32_t seen) {
   const auto deadline = Clock::now() + spin_;
   while (signals_ == seen) {
-    if (!resting_ && Clock::now() < deadline) {
+    if (!resting_ && (awake_ || Clock::now() < deadline)) {
       relax();
-    } else if (!resting_ && awake_) {
-      sched_yield();  // a stage may want this core for copying experts that are not pinned
     } else {
       ++sleepers_;
       sleep_while(signals_, seen);

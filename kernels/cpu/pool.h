@@ -42,7 +42,7 @@ class Pool {
   // Sends the workers to sleep at once, until the next job or keep_awake(true).
   void rest();
 
-  // While set, idle workers never sleep, though after a while they let other threads go first.
+  // While set, idle workers spin and never sleep.
   void keep_awake(bool awake);
 
   // Calls task(Item) for each index below `items`. The task must not throw.

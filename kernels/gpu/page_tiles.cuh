@@ -40,9 +40,11 @@ struct TwoTiles {
   }
 };
 
-template <int kSize, int kThreadCount, int kTokenCount, int kGroupCount>
-struct GqaTiles : TwoTiles<kThreadCount, kTokenCount, 4 * kSize> {
-  static constexpr int kKeySize = kSize, kValueSize = kSize, kValueStart = 2 * kSize, kParts = 1, kGroups = kGroupCount;
+// A warp's tokens and groups are as many as its registers hold.
+template <int kSize, int kTokenCount, int kGroupCount>
+struct GqaTiles : TwoTiles<128, kTokenCount, 4 * kSize> {
+  static constexpr int kKeySize = kSize, kValueSize = kSize, kValueStart = 2 * kSize;
+  static constexpr int kParts = 1, kGroups = kGroupCount;
 
   __device__ void start(const Context& context, int first) const {
 #pragma unroll

@@ -3,8 +3,8 @@
 // `Tiles` says what a tile is: kTokens lines of kPitch bytes, each with a key of kKeySize channels and, from byte
 // kValueStart, a value of kValueSize. The pitch is an odd multiple of 16, which spreads the lines over the banks.
 //
-// A warp has kGroups groups of 16 queries. With two, it reads shared memory half as often for the same arithmetic. Where
-// even one group would not fit in registers, two neighbouring warps take half of its channels each: kParts is 2.
+// A warp has kGroups groups of 16 queries. With two, it reads shared memory half as often for the same arithmetic.
+// Where even one group would not fit in registers, two neighbouring warps take half of its channels each: kParts is 2.
 #pragma once
 
 #include "common.cuh"
@@ -13,8 +13,8 @@ namespace ktray {
 
 constexpr float kLog2OfE = 1.44269504f;
 
-// A lane has two rows of each group, `row(0)` to `row(kLaneRows - 1)`, and of each eight channels or tokens the two from
-// `column`. Scores are in powers of two.
+// A lane has two rows of each group, `row(0)` to `row(kLaneRows - 1)`, and of each eight channels or tokens the two
+// from `column`. Scores are in powers of two.
 template <class Tiles>
 struct Softmax {
   static constexpr int kParts = Tiles::kParts, kGroups = Tiles::kGroups;
@@ -61,7 +61,7 @@ struct Softmax {
     add_values(tile, scores);
   }
 
-  // Makes the row's sums its mean value, and returns the logarithm of its weight. They are 0 and -inf if it saw nothing.
+  // Turns the row's sums into its mean, and returns the logarithm of its weight: 0 and -inf if it saw nothing.
   __device__ float finish(int r) {
     const float whole = quad_reduce(total[r], Sum{});
     scale_row(r, whole > 0.f ? 1.f / whole : 0.f);

@@ -16,6 +16,7 @@ from ktray.ops.nvrtc import Kernel, load_all
 
 _SHORTEST_SHARE = 64  # tokens
 _MOST_SHARES = 256  # the merge takes them one after another
+_FULL_WAVE = 0.8
 _LINE_PADDING = 16  # bytes
 
 MERGE = Kernel("paged_attention.cu", "ktray::merge_shares")
@@ -35,7 +36,7 @@ def _tiles_for(spec: AttentionSpec) -> _Tiles:
         if spec.fp8:
             return _Tiles(f"Fp8GqaTiles<{size}>", 128, 32 * (line + 2 * size))
         tokens, groups = 64 if size == 64 else 32, workspace.block_rows(spec) // 64
-        return _Tiles(f"GqaTiles<{size}, 128, {tokens}, {groups}>", 128, 2 * tokens * line)
+        return _Tiles(f"GqaTiles<{size}, {tokens}, {groups}>", 128, 2 * tokens * line)
     line = 2 * (spec.rank + spec.rope_dim) + _LINE_PADDING
     if spec.fp8:
         return _Tiles("Fp8MlaTiles", 256, 32 * (line + spec.rank + 2 * spec.rope_dim))
@@ -84,8 +85,11 @@ class PagedAttention:
         """For that many of the batch's first sequences. Writes to the step's pinned buffer."""
         tokens, lengths = np.diff(batch.query_offsets[: sequences + 1]), batch.lengths[:sequences].astype(np.int64)
         row_blocks = -(-tokens * (self._heads // self._kv_heads) // self._block_rows)
-        # Rounded down, so the blocks that write partial results are never more than there is room for.
+        # One wave of blocks writes the fewest partial results. Two are taken if one would leave much of the GPU idle.
+        # Shares are rounded down, so the blocks that write partial results are never more than there is room for.
         fair = self._sharing_blocks * lengths // (row_blocks @ lengths)
+        if row_blocks @ (fair // 2) >= _FULL_WAVE * self._sharing_blocks / 2:
+            fair //= 2
         shares = np.minimum(fair, lengths // _SHORTEST_SHARE).clip(1, _MOST_SHARES)
         merged = tokens * (shares > 1)
         self._offsets[:, 1 : sequences + 1] = np.cumsum([row_blocks * shares, merged, merged * shares], axis=1)

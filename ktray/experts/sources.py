@@ -5,7 +5,7 @@ expert is contiguous on both sides, and neighbouring experts in a file move as o
 """
 
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,7 +17,9 @@ from ktray.ops.routing import Routing
 from ktray.weights.quant import QuantType
 
 STREAM_BUFFERS = 6  # on the GPU, that streamed experts pass through
-BOUNCE_BUFFERS, BOUNCE_BYTES = 16, 4 << 20  # pinned, for copies from memory that is not
+BOUNCE_BUFFERS, BOUNCE_BYTES = 2, 32 << 20  # pinned, for copies from memory that is not
+
+Copy = Sequence[int]  # the address on the GPU, the address on the host, and the size
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,22 @@ def plan_copies(sources: np.ndarray, targets: np.ndarray, slots: np.ndarray) -> 
     follows = (np.diff(to) == size[:-1]) & (np.diff(start) == size[:-1])
     firsts = np.flatnonzero(np.concatenate([[True], ~follows]))
     return np.stack([to[firsts], start[firsts], np.add.reduceat(size, firsts)], axis=1)
+
+
+def fill_buffers(copies: Sequence[Copy], capacity: int) -> Iterator[list[Copy]]:
+    """The copies that go through each buffer. One that does not fit is cut, and its rest begins the next."""
+    batch: list[Copy] = []
+    room = capacity
+    for to, start, size in copies:
+        while size:
+            taken = min(size, room)
+            batch.append((to, start, taken))
+            to, start, size, room = to + taken, start + taken, size - taken, room - taken
+            if not room:
+                yield batch
+                batch, room = [], capacity
+    if batch:
+        yield batch
 
 
 def page_spans(layers: Iterable[tuple[np.ndarray, np.ndarray]]) -> list[tuple[int, int]]:

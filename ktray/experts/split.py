@@ -21,6 +21,7 @@ class SplitRates:
     tokens: tuple[int, ...]  # ascending
     shards: tuple[float, ...]
     upload: tuple[float, ...]
+    take_turns: bool = False  # both sides need the same cores, so the faster one gets the whole layer
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,14 @@ class Splitter:
         call = np.sign(computing) * (_CALL_SECONDS + tokens * self._bytes_per_token * upload / size)
         shards = computing * self._slowdowns.get(tokens.bit_length(), 1)
         link = backlog + upload * np.arange(len(order), -1, -1)
-        taken = int(np.argmin(np.maximum(shards, link) + call))
+        seconds = np.maximum(shards, link) + call
+        if rates.take_turns:
+            seconds[1:-1] = np.inf
+        taken = int(np.argmin(seconds))
 
         # Too few guesses are made up for once the layer has chosen, but too many leave the shards idle.
         guesses = (in_use - taken) * (_GUESSED_SHARE if taken else 1)
-        guesses *= in_use >= _WORTH_GUESSING * int((~cached).sum())
+        guesses *= in_use >= _WORTH_GUESSING * int((~cached).sum()) and not (taken and rates.take_turns)
         return Split(order[:taken], np.sort(order[taken:]), float(computing[taken]), upload, round(guesses))
 
     def observe(self, tokens: int, split: Split, shard_seconds: float) -> None:

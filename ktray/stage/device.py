@@ -59,7 +59,9 @@ def open_device(plan: DeploymentPlan, stage: int, model: Model, mailboxes: list[
         raise PlanError(f"a GPU stage needs the package {error.name}; {_NO_GPU_WAY_OUT}") from None
     shards = CudaMailboxes(mailboxes, plan.captured_sequences, plan.settings.cuda_registration, not plan.shares_cores)
     in_host = {layer: model.experts(layer) for layer in plan.host_layers_of(stage)}
-    exchange = GpuExchange(gpu, shards, in_host, plan.gpu_share(stage), rates)
+    own_shards = [plan.shards[number] for number in plan.shards_of(stage)]
+    shard_cpus = [cpu for shard in own_shards for cpu in pool_cpus(shard.cpus, shard.binds)]
+    exchange = GpuExchange(gpu, shards, in_host, plan.gpu_share(stage), rates, shard_cpus)
     exchange.notes += attention.notes
     return Device(gpu, attention, exchange, exchange)
 

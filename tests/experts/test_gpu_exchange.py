@@ -63,7 +63,7 @@ def exchanging(ops, layers, shards=1, *, register=True, files=None, patience=10,
         shard.serve([mailbox] * served)
     ring = STREAM_BUFFERS * 2 * layers[2][0].size  # less than a layer, so that buffers are used again
     share = replace(GpuShare(Routing(EXPERTS, TOP_K), shards, 4, ring, len(layers) * register, 8), **changes)
-    exchange = GpuExchange(ops, CudaMailboxes(mailboxes, 8, register, spin=False), layers, share, Rates())
+    exchange = GpuExchange(ops, CudaMailboxes(mailboxes, 8, register, spin=False), layers, share, Rates(), [*cpus, -1])
     try:
         exchange.rates = exchange.attach(files or [shard.slice_file() for shard in running])
         yield exchange
@@ -159,8 +159,9 @@ def test_the_cache_follows_routing_under_a_graph(ops, layers, shards, register):
             assert (costs[-1].experts_read, costs[-1].experts_cached) == (0, 12)
 
 
-def test_measured_rates_alone_give_right_answers(ops, layers):
-    with exchanging(ops, layers, 2) as exchange:
+@pytest.mark.parametrize("register", [True, False])
+def test_measured_rates_alone_give_right_answers(ops, layers, register):
+    with exchanging(ops, layers, 2, register=register) as exchange:
         assert 1e8 < exchange.rates.upload < 1e12
         assert 1e8 < exchange.rates.host_read_with_upload < 1e12
         for tokens, captured in [(1, True), (TOKENS, False), (1, False)]:

@@ -8,8 +8,9 @@ import sys
 import numpy as np
 import pytest
 
+from ktray import _native
 from ktray.experts.slices import SliceMemory, slice_expert
-from ktray.experts.sources import SlotShape, Sources, page_spans, plan_copies
+from ktray.experts.sources import SlotShape, Sources, fill_buffers, page_spans, plan_copies
 from ktray.weights.quant import Q4_K, Q6_K, Q8_0
 from tests.support.experts import random_experts
 
@@ -76,3 +77,20 @@ def test_neighbours_among_a_lone_shards_copies_share_a_copy_too(experts):
     memory.finish_layer(0)
     addresses = Sources([memory.file()]).addresses(0, experts, shape)
     assert len(plan_copies(addresses[[0, 1, 2, 4, 5]], shape.targets(0, 8), np.arange(5))) == 2 * 3
+
+
+@pytest.mark.parametrize("capacity", [1000, 600_000, 5_000_000])
+def test_copies_of_any_size_pass_through_a_buffer_that_several_threads_fill(capacity):
+    source, pool = np.random.default_rng(0).integers(256, size=3_000_000, dtype=np.uint8), _native.Pool([-1] * 3, True)
+    spans = [(2_000_000, 1_000_000), (5, 1), (7, 999), (100_000, 1_300_001)]
+    target, buffer = np.zeros_like(source), np.zeros(capacity, np.uint8)
+    for batch in fill_buffers([(start, source.ctypes.data + start, size) for start, size in spans], capacity):
+        sizes = [size for *_, size in batch]
+        assert sum(sizes) <= capacity
+        _native.gather_bytes(pool, buffer.ctypes.data, [(start, size) for _, start, size in batch])
+        for (to, _, size), part in zip(batch, np.split(buffer, np.cumsum(sizes)), strict=False):
+            target[to : to + size] = part
+    expected = np.zeros_like(source)
+    for start, size in spans:
+        expected[start : start + size] = source[start : start + size]
+    np.testing.assert_array_equal(target, expected)

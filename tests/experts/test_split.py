@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -26,6 +27,13 @@ def test_no_other_division_is_much_quicker(seed):
     counts = np.random.default_rng(seed).geometric(0.05, 12)
     every = (subset for size in range(13) for subset in itertools.combinations(range(12), size))
     assert seconds(counts, split(counts).shards) <= 1.1 * min(seconds(counts, subset) for subset in every)
+
+
+def test_sides_that_share_their_cores_take_whole_layers():
+    splitter = Splitter(replace(RATES, take_turns=True), 0)
+    few, many = split([4] * 12, splitter), split([1, 2, *[60] * 10], splitter)
+    assert (len(few.shards), len(few.uploads), few.guesses) == (12, 0, 0)
+    assert (len(many.shards), len(many.uploads), many.guesses) == (0, 12, 12)
 
 
 def test_each_chosen_expert_is_served_once():

@@ -1,75 +1,78 @@
-"""Uploads from memory that is not pinned. One thread's `memcpy` is a tenth as fast as PCIe, so many work at once.
+"""Uploads from memory that is not pinned, through pinned buffers: one is filled while another is sent.
 
-Each thread copies a piece into a pinned buffer of its own, sends it, and takes the next piece. No thread waits for
-another, which matters because they share their cores with the expert shards.
+One thread's `memcpy` is a tenth as fast as PCIe, so a prompt's experts are copied on all of the shards' cores.
 """
 
-import ctypes
+import itertools
 import os
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 
 import torch
 from cuda.bindings import driver
 
-from ktray.experts.sources import BOUNCE_BUFFERS, BOUNCE_BYTES
+from ktray import _native
+from ktray.experts.sources import BOUNCE_BUFFERS, BOUNCE_BYTES, Copy, fill_buffers
 from ktray.ops.nvrtc import check, enter_context
 
-Copy = Sequence[int]  # the address on the GPU, the address on the host, and the size
+_MOST_THREADS = 16  # more only compete for memory bandwidth
 
 
 class BouncedUpload:
-    """An `Upload` that is done when its threads are."""
+    """An `Upload` whose event is recorded by another thread, once that has sent the last buffer."""
 
-    def __init__(self, tasks: list[Future[None]]) -> None:
-        self._tasks = tasks
+    def __init__(self, sent: Future[torch.cuda.Event]) -> None:
+        self._sent = sent
 
     def query(self) -> bool:
-        if done := all(task.done() for task in self._tasks):
-            self.synchronize()  # raises if a copy failed
-        return done
+        return self._sent.done() and self._sent.result().query()
+
+    def wait(self) -> None:
+        self._sent.result().wait()
 
     def synchronize(self) -> None:
-        for task in self._tasks:
-            task.result()
-
-    wait = synchronize
+        self._sent.result().synchronize()
 
 
 class BounceCopier:
-    """Its threads start when they are first needed."""
+    """Sends from a thread of its own, so that the stage's thread goes on launching kernels."""
 
-    def __init__(self) -> None:
-        self._cpus = os.sched_getaffinity(0)
-        self._thread_count = min(BOUNCE_BUFFERS, max(1, 3 * len(self._cpus) // 4))
-        self._buffers = torch.empty(BOUNCE_BUFFERS, BOUNCE_BYTES, dtype=torch.uint8, pin_memory=True)
-        self._unclaimed = [(buffer.data_ptr(), torch.cuda.Stream()) for buffer in self._buffers[: self._thread_count]]
-        self._own = threading.local()
-        self._threads = ThreadPoolExecutor(self._thread_count, "ktray-upload", self._begin_thread)
+    def __init__(self, shard_cpus: Sequence[int]) -> None:
+        self._shard_cpus, self._stream = shard_cpus, torch.cuda.Stream()
+        buffers = torch.empty(BOUNCE_BUFFERS, BOUNCE_BYTES, dtype=torch.uint8, pin_memory=True)
+        self._buffers = itertools.cycle([(buffer, torch.cuda.Event()) for buffer in buffers])
+        self._one_thread = _native.Pool([-1], True)
+        self._sender = ThreadPoolExecutor(1, "ktray-upload", _begin_thread, (os.sched_getaffinity(0),))
 
-    def start(self, copies: Sequence[Copy], after: torch.cuda.Event | None) -> BouncedUpload:
-        pieces = [
-            (to + offset, start + offset, min(BOUNCE_BYTES, size - offset))
-            for to, start, size in copies
-            for offset in range(0, size, BOUNCE_BYTES)
-        ]
-        shared, threads = iter(pieces), min(self._thread_count, len(pieces))
-        return BouncedUpload([self._threads.submit(self._send, shared, after) for _ in range(threads)])
+    def start(self, copies: Sequence[Copy], after: torch.cuda.Event | None, on_all_cores: bool) -> BouncedUpload:
+        return BouncedUpload(self._sender.submit(self._send, copies, after, on_all_cores))
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._sender.shutdown()
+        self._stream.synchronize()
 
-    def _begin_thread(self) -> None:
-        os.sched_setaffinity(0, self._cpus)  # it inherits that of the stage's thread, which has a single core by now
-        enter_context()
-        self._own.buffer, self._own.stream = self._unclaimed.pop()
+    @cached_property
+    def _all_threads(self) -> _native.Pool:
+        step = -(-len(self._shard_cpus) // _MOST_THREADS)
+        return _native.Pool(self._shard_cpus[::step], False)
 
-    def _send(self, pieces: Iterator[Copy], after: torch.cuda.Event | None) -> None:
-        buffer, stream = self._own.buffer, self._own.stream
+    def _send(self, copies: Sequence[Copy], after: torch.cuda.Event | None, on_all_cores: bool) -> torch.cuda.Event:
+        pool, stream = self._all_threads if on_all_cores else self._one_thread, self._stream
         if after:
             after.wait(stream)
-        for to, start, size in pieces:
-            ctypes.memmove(buffer, start, size)  # releases the GIL, as the driver's calls do
-            check(driver.cuMemcpyHtoDAsync(to, buffer, size, stream.cuda_stream), "uploading an expert")
-            check(driver.cuStreamSynchronize(stream.cuda_stream), "uploading an expert")
+        for batch in fill_buffers(copies, BOUNCE_BYTES):
+            buffer, sent = next(self._buffers)
+            sent.synchronize()
+            _native.gather_bytes(pool, address := buffer.data_ptr(), [(start, size) for _, start, size in batch])
+            for to, _, size in batch:
+                check(driver.cuMemcpyHtoDAsync(to, address, size, stream.cuda_stream), "uploading an expert")
+                address += size
+            sent.record(stream)
+        pool.rest()
+        return stream.record_event()
+
+
+def _begin_thread(cpus: set[int]) -> None:
+    os.sched_setaffinity(0, cpus)  # it may have inherited the single core of the stage's thread
+    enter_context()

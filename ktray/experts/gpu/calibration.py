@@ -1,6 +1,7 @@
 """Measures, at start-up and on the model's own experts, how the shards and the GPU's link do side by side.
 
-Both read the same memory, so neither's rate alone says how to divide the work.
+Both read the same memory, so neither's rate alone says how to divide the work. Experts that are not pinned are copied
+on the shards' own cores, so there the two sides take turns, and each is measured alone.
 """
 
 import itertools
@@ -46,7 +47,9 @@ def measure_split(
         for layer in itertools.islice(turns, _MOST_UPLOADS):
             slots = Slots(memory, layer.shape, min(experts, 1 + int(size - sent) // layer.shape.size))
             order = np.argsort(rng.permutation(experts)[np.arange(experts) // _RUN], kind="stable")
-            uploads.append(uploader.upload(layer, order[: slots.count], slots, np.arange(slots.count)))
+            uploads.append(
+                uploader.upload(layer, order[: slots.count], slots, np.arange(slots.count), on_all_cores=True)
+            )
             if (sent := sent + slots.count * layer.shape.size) >= size:
                 break
         for each in uploads:
@@ -75,9 +78,13 @@ def measure_split(
     for mailbox in shards.mailboxes:
         rows = mailbox.arrays["x"][: _MOST_CHOICES // top_k + 1]
         rows[:], mailbox.arrays["weights"][:] = rng.standard_normal(rows.shape[1], np.float32), 1
-    with shards.polled():
+    with shards.polled(spinning=layers[0].pinned):
         alone = min(upload(_CALL_BYTES) for _ in range(3))
         counts = tuple(tokens for tokens in _TOKENS if tokens <= max_tokens)
+        if not layers[0].pinned:
+            computing = tuple(statistics.median(call(tokens, float)[0] for _ in range(3)) for tokens in counts)
+            rates = Rates(upload=1 / alone, host_read_with_upload=1 / min(alone, computing[0]))
+            return SplitRates(counts, computing, (alone,) * len(counts), take_turns=True), rates
         computing, uploading = zip(*map(side_by_side, counts), strict=True)
     both = 1 / computing[0] + 1 / uploading[0]
     return SplitRates(counts, computing, uploading), Rates(upload=1 / alone, host_read_with_upload=both)

@@ -39,7 +39,13 @@ _FEW_TOKENS = 64  # more use nearly all experts, so it hardly matters which are 
 
 class GpuExchange:
     def __init__(
-        self, ops: Ops, shards: CudaMailboxes, experts: Mapping[int, Sequence[Expert]], share: GpuShare, rates: Rates
+        self,
+        ops: Ops,
+        shards: CudaMailboxes,
+        experts: Mapping[int, Sequence[Expert]],
+        share: GpuShare,
+        rates: Rates,
+        shard_cpus: Sequence[int],
     ) -> None:
         """`experts` has the stage's layers that are in host memory, which are not read before `attach`."""
         self.notes = [shards.refusal] if shards.refusal else []
@@ -52,7 +58,7 @@ class GpuExchange:
         types = {matrix.type for layer in layers for matrix in layer.shape.matrices}
         load_all([*KERNELS, *(cuda_experts.kernels_for(types) if share.computes else ())])
 
-        self._uploader = Uploader(bounces=share.computes)
+        self._uploader = Uploader(shard_cpus, bounces=share.computes)
         self._demand = Demand(len(layers), count, share.routing.top_k)
         self.cache = ExpertCache(layers, count, share.cached_experts, ops.device)
         # Steps of the two kinds never overlap, so they use the same memory.
@@ -63,6 +69,7 @@ class GpuExchange:
         self._calls: CapturedCalls | StreamedCalls = self.streamed
         self._unseen: np.ndarray | None = None  # the latest step's tokens for each expert
         self._decode_seconds = 0.0
+        self._copies_on_shards_cores = False
         self._cost = StepCost()
 
     def attach(self, slices: Sequence[SliceFile | None]) -> Rates:
@@ -96,7 +103,7 @@ class GpuExchange:
         self.cache.begin_step()
         if not captured:
             self.streamed.begin_step(layers, tokens)
-        with self._shards.polled():
+        with self._shards.polled(captured or not self._copies_on_shards_cores):
             yield
             if self._unseen is not None:
                 self._demand.observe(self._unseen)
@@ -127,6 +134,7 @@ class GpuExchange:
         for pinned in {layer.pinned for layer in layers}:
             alike = [layer for layer in layers if layer.pinned == pinned]
             split, rates = calibration.measure_split(self._shards, self._uploader, self._memory, alike)
+            self._copies_on_shards_cores |= not pinned
             answers = sum(mailbox.arrays["out"][0].nbytes for mailbox in self._shards.mailboxes)
             self.streamed.set_splitter(alike, Splitter(split, answers))
             yield rates

@@ -61,10 +61,13 @@ class CudaMailboxes:
             self._targets = [self._start_forwarding(max_captured_tokens)]
 
     @contextmanager
-    def polled(self) -> Iterator[None]:
-        """Surrounds calls. Once this ends, they and the GPU have finished without error."""
+    def polled(self, spinning: bool = True) -> Iterator[None]:
+        """Surrounds calls. Once this ends, they and the GPU have finished without error.
+
+        Unless they are `spinning`, the shards sleep between calls, and only the host can wake them.
+        """
         for mailbox in self.mailboxes:
-            mailbox.header.set_polling(True)
+            mailbox.header.set_polling(spinning)
         try:
             yield
             self._wait_for_gpu()

@@ -101,5 +101,5 @@ class Ring:
             group, buffer = self._waiting.popleft(), self._free.popleft()
             self._link_free_at = max(self._link_free_at, time.perf_counter()) + group.seconds
             into, slots = buffer.slots[group.layer.shape], np.arange(len(group.experts))
-            upload = self._uploader.upload(group.layer, group.experts, into, slots, after=buffer.read)
+            upload = self._uploader.upload(group.layer, group.experts, into, slots, buffer.read, on_all_cores=True)
             self._sent.append((group, buffer, upload))

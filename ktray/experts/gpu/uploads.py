@@ -29,12 +29,12 @@ class Upload(Protocol):
 
 
 class Uploader:
-    def __init__(self, bounces: bool) -> None:
+    def __init__(self, shard_cpus: Sequence[int], bounces: bool) -> None:
         self.kernels_can_read = False  # what is pinned, at the host's addresses
         self._stream = torch.cuda.Stream()
         self._pinned: list[int] = []
         # Its buffers are taken before the experts are pinned, which may use up all that the system allows.
-        self._bounce = BounceCopier() if bounces else None
+        self._bounce = BounceCopier(shard_cpus) if bounces else None
 
     def pin(self, layers: Sequence[HostLayer]) -> CudaError | None:
         """As many of them as the driver allows. Returns its refusal, if there was one."""
@@ -63,12 +63,16 @@ class Uploader:
         into: Slots,
         slots: np.ndarray,
         after: torch.cuda.Event | None = None,
+        on_all_cores: bool = False,
     ) -> Upload:
-        """Returns at once. Nothing is written to the slots until `after` has happened."""
+        """Returns at once. Nothing is written to the slots until `after` has happened.
+
+        `on_all_cores` lets a layer that is not pinned be copied on the shards' cores, which should then be idle.
+        """
         copies = plan_copies(layer.sources[experts], into.targets, slots).tolist()
         if not layer.pinned:
             assert self._bounce
-            return self._bounce.start(copies, after)
+            return self._bounce.start(copies, after, on_all_cores)
         if after:
             after.wait(self._stream)
         for to, start, size in copies:
