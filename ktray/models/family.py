@@ -21,23 +21,32 @@ class Family:
     safetensors_names: LayerNames = field(default_factory=dict)  # beyond those in names.py
     gguf_names: LayerNames = field(default_factory=dict)
     trained_lengths: Mapping[int, int] = field(default_factory=dict)  # by context limit, where that is longer
+    # By model type, what transformers assumes of a key that config.json lacks, where that differs from ktray's default.
+    defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 def common_fields(config: Config, qkv_bias: bool = False) -> dict[str, Any]:
     config.expect("hidden_act", "silu")
     config.expect("mlp_bias", False)
-    config.expect("use_sliding_window", False)
     if not qkv_bias:
         config.expect("attention_bias", False)
     return {
         "layers": config.layers(),
         "hidden": config.count("hidden_size"),
         "vocab_size": config.count("vocab_size"),
-        "context_length": context_limit(config),
+        "context_length": _within_window(config, context_limit(config)),
         "norm_eps": config.number("rms_norm_eps", 1e-6),
         "tied_embeddings": config.expect("tie_word_embeddings", False, True),
         "qkv_bias": qkv_bias,
     }
+
+
+def _within_window(config: Config, length: int) -> int:
+    """Within its sliding window a model attends to everything, so that far ktray can follow it."""
+    config.expect("use_sliding_window", False)
+    if str(config.get("model_type")).startswith("qwen"):  # their configs name a window even when it is switched off
+        return length
+    return min(length, config.count("sliding_window", 0) or length)
 
 
 def dense_fields(config: Config) -> dict[str, Any]:

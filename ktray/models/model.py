@@ -1,5 +1,7 @@
 """A model on disk: its description, and its weights by role with their shapes checked. Imports no torch."""
 
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 from ktray.attention.spec import GqaSpec, MlaSpec
@@ -11,11 +13,16 @@ from ktray.models.family import Family
 from ktray.models.names import Names
 from ktray.models.rope_override import override_rope
 from ktray.models.spec import ModelSpec
+from ktray.models.unused_settings import refuse_unused_settings
+from ktray.models.unused_tensors import unused_tensors
 from ktray.weights.checkpoint import Checkpoint, open_checkpoint
 from ktray.weights.quant import COLUMN_MULTIPLE, QuantType
 from ktray.weights.weight import Weight
 
 Shapes = dict[str, tuple[int, ...]]
+
+# A GGUF may hold queries, keys and values in one tensor, in this order, and their biases in another.
+_FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "attn_qkv_bias": ("attn_q_bias", "attn_k_bias", "attn_v_bias")}
 
 
 class Model:
@@ -23,13 +30,16 @@ class Model:
         """Reads headers only. `rope_scaling` is the text of that option."""
         self.checkpoint = open_checkpoint(path)
         family = _find_family(self.checkpoint)
-        config = Config(self.checkpoint, family.gguf_keys)
+        defaults = family.defaults.get(str(self.checkpoint.metadata.get("model_type")), {})
+        config = Config(self.checkpoint, family.gguf_keys, defaults)
         if rope_scaling is not None:
             limit = config.count("max_position_embeddings")
             override_rope(config, rope_scaling, family.trained_lengths.get(limit, limit))
         self.spec = family.describe(config)
         self._names = Names(self.checkpoint, family.gguf_names if config.is_gguf else family.safetensors_names)
         _check_counts(self.spec, path)
+        refuse_unused_settings(self.checkpoint, family.gguf_keys.values())
+        self._refuse_unused_tensors(config.count("num_nextn_predict_layers", 0))
 
     def embedding(self) -> Weight:
         return self._find("token_embd", None, (self.spec.vocab_size, self.spec.hidden))
@@ -42,12 +52,11 @@ class Model:
     def layer(self, layer: int) -> dict[str, Weight]:
         """All but the routed experts."""
         shapes = self._attention_shapes(layer) | self._feed_forward_shapes(layer)
-        # Some models borrow a family's name and add biases. Without them they would run, and talk nonsense.
-        names = {self._names.of(role, layer) for role in shapes}
-        for bias in sorted({name.removesuffix("weight") + "bias" for name in names} - names):
-            if bias in self.checkpoint.tensors:
-                raise ModelError(f"{self.checkpoint.path} has a tensor {bias}, which ktray cannot apply")
-        return {role: self._find(role, layer, shape) for role, shape in shapes.items()}
+        weights = {role: self._find(role, layer, shape) for role, shape in shapes.items()}
+        for fused, parts in _FUSED.items():
+            if fused in weights:
+                weights |= zip(parts, self._split_qkv(weights.pop(fused)), strict=True)
+        return weights
 
     def types(self, layers: range) -> set[QuantType]:
         """Of what a stage with these layers may load."""
@@ -57,12 +66,47 @@ class Model:
     def experts(self, layer: int) -> list[Expert]:
         width, hidden = self.spec.expert_width, self.spec.hidden
         down = self._per_expert("ffn_down_exps", layer, (hidden, width))
-        if self._dimensions("ffn_gate_up_exps", layer):
+        if self._has("ffn_gate_up_exps", layer):
             fused = self._per_expert("ffn_gate_up_exps", layer, (2 * width, hidden))
             gate, up = [both[:width] for both in fused], [both[width:] for both in fused]
         else:
             gate, up = (self._per_expert(role, layer, (width, hidden)) for role in ("ffn_gate_exps", "ffn_up_exps"))
         return [Expert(*parts) for parts in zip(gate, up, down, strict=True)]
+
+    def _refuse_unused_tensors(self, prediction_layers: int) -> None:
+        """Many models borrow a family's name and add to it. Without their additions they would talk nonsense."""
+        layers = range(self.spec.layers)
+        used = {self._names.of(role, None) for role in ("token_embd", "output_norm", "output")}
+        used |= {self._names.of(role, layer) for layer in layers for role in self._roles(layer)}
+        if unused := unused_tensors(self.checkpoint, used, len(layers), prediction_layers):
+            self.types(layers)  # a tensor that is missing or of an unknown type says more, so it is reported first
+            for layer in self.spec.moe_layers():
+                self.experts(layer)
+            others = f" (and {len(unused) - 1:,} more)" if unused[1:] else ""
+            raise ModelError(
+                f"{self.checkpoint.path} has a tensor {unused[0]}{others}, which ktray cannot apply; the model would "
+                "answer wrongly without it, so use another file of this model"
+            )
+
+    def _roles(self, layer: int) -> Iterator[str]:
+        yield from self._attention_shapes(layer) | self._feed_forward_shapes(layer)
+        if self.spec.latent_heads:  # either layout may come with the other, which holds the same values
+            yield from ("attn_kv_b", "attn_k_b", "attn_v_b")
+        if layer not in self.spec.dense_layers:
+            yield "ffn_down_exps"
+            yield from (
+                ["ffn_gate_up_exps"] if self._has("ffn_gate_up_exps", layer) else ["ffn_gate_exps", "ffn_up_exps"]
+            )
+
+    def _split_qkv(self, fused: Weight) -> tuple[Weight, ...]:
+        attention = self.spec.attention
+        assert isinstance(attention, GqaSpec)
+        keys_start = attention.heads * attention.head_dim
+        values_start = keys_start + attention.kv_heads * attention.head_dim
+        bounds = itertools.pairwise((0, keys_start, values_start, fused.shape[0]))
+        return tuple(
+            fused.columns(start, stop) if len(fused.shape) == 1 else fused[start:stop] for start, stop in bounds
+        )
 
     def _attention_shapes(self, layer: int) -> Shapes:
         spec, hidden = self.spec, self.spec.hidden
@@ -75,6 +119,10 @@ class Model:
                     shapes |= {f"attn_{part}_bias": shapes[f"attn_{part}"][:1] for part in "qkv"}
                 if spec.qk_norm:
                     shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (dim,))
+                for fused, parts in _FUSED.items():
+                    if parts[0] in shapes and self._has(fused, layer):
+                        query, key, value = map(shapes.pop, parts)
+                        shapes[fused] = (query[0] + key[0] + value[0], *query[1:])
             case MlaSpec(heads, rank, rope_dim), sizes if sizes:
                 queries, low = heads * (sizes.key_dim + rope_dim), sizes.query_rank
                 if low:
@@ -119,6 +167,9 @@ class Model:
         if len({weight.type for weight in weights}) > 1:
             raise ModelError(f"{self.checkpoint.path}: the tensors {name.format('*')} differ in type")
         return weights
+
+    def _has(self, role: str, layer: int) -> bool:
+        return self._names.of(role, layer) in self.checkpoint.tensors
 
     def _dimensions(self, role: str, layer: int) -> int:
         """0 if there is no such tensor."""

@@ -31,7 +31,7 @@ _SAFETENSORS: LayerNames = {
     "ffn_down_exps": ("mlp.experts.{}.down_proj.weight", "mlp.experts.down_proj"),
 }
 _GGUF: LayerNames = {
-    **{f"attn_{part}_bias": (f"attn_{part}.bias",) for part in "qkv"},
+    **{f"attn_{part}_bias": (f"attn_{part}.bias",) for part in ("q", "k", "v", "qkv")},
     "exp_probs_b": ("exp_probs_b.bias",),
     # Files from before April 2024, which most of Mixtral's are, do not stack their experts.
     **{f"ffn_{part}_exps": (f"ffn_{part}_exps.weight", f"ffn_{part}.{{}}.weight") for part in ("gate", "up", "down")},

@@ -23,7 +23,7 @@ def context_limit(config: Config) -> int:
     return max(config.count("max_position_embeddings"), min(int(stretched), LARGEST_COUNT))
 
 
-def read_rope(config: Config, dim: int, interleaved: bool, magnitude: float | None = None) -> Rope:
+def read_rope(config: Config, dim: int, interleaved: bool) -> Rope:
     """For the first `dim` channels of a head."""
     if dim % 2 or not 0 < dim <= _MOST_CHANNELS:
         raise ModelError(f"RoPE cannot rotate {dim} channels of a head")
@@ -42,8 +42,8 @@ def read_rope(config: Config, dim: int, interleaved: bool, magnitude: float | No
         if not (divisors > 0).all():
             raise ModelError("tensor rope_freqs.weight is damaged: its values must be positive")
         frequencies /= divisors
-    magnitude = config.number("attention_factor", yarn_gain(config, 1) if magnitude is None else magnitude)
-    return Rope(tuple(frequencies.tolist()), interleaved, magnitude)
+    magnitude = _yarn_magnitude(config) if kind == "yarn" else 1.0
+    return Rope(tuple(frequencies.tolist()), interleaved, magnitude * config.number("rope_gain", 1.0))
 
 
 def _kind(config: Config) -> str:
@@ -57,9 +57,21 @@ def _yarn(config: Config, dim: int, theta: float) -> np.ndarray:
         """The pair that makes this many turns over the trained context."""
         return dim / 2 * (math.log(trained) - math.log(2 * math.pi * turns)) / max(math.log(theta), 1e-9)
 
-    first = max(math.floor(pair_with(config.number("beta_fast", 32.0))), 0)
-    last = min(math.ceil(pair_with(config.number("beta_slow", 1.0))), dim - 1)
+    first, last = pair_with(config.number("beta_fast", 32.0)), pair_with(config.number("beta_slow", 1.0))
+    if config.expect("truncate", True, False):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dim - 1)
     return (np.arange(dim // 2) - first) / max(last - first, 1e-3)
+
+
+def _yarn_magnitude(config: Config) -> float:
+    """The factor on the rotated channels of queries and keys."""
+    rotated, everywhere = config.number("mscale", 0), config.number("mscale_all_dim", 0)
+    gain = (
+        yarn_gain(config, rotated) / yarn_gain(config, everywhere) if rotated and everywhere else yarn_gain(config, 1)
+    )
+    # `attn_factor` is from YaRN's own code. vLLM applies it and transformers does not know it.
+    return config.number("attention_factor", gain * config.number("attn_factor", 1.0))
 
 
 def _llama3(config: Config, frequencies: np.ndarray) -> np.ndarray:

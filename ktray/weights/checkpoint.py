@@ -1,13 +1,12 @@
 """A model's files, opened: its settings and its tensors, under the names that the files use."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ktray.weights.gguf_set import read_gguf_set
 from ktray.weights.safetensors_folder import read_config, read_folder_tensors
-from ktray.weights.weight import Weight
+from ktray.weights.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,7 @@ class Checkpoint:
     path: Path
     is_gguf: bool
     metadata: dict[str, Any]  # the GGUF header, or config.json
-    tensors: Mapping[str, Weight]  # one of a type that ktray cannot read raises `ModelError` when it is looked up
+    tensors: Tensors
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

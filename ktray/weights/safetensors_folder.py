@@ -9,7 +9,7 @@ from ktray.weights.impostors import refuse_missing
 from ktray.weights.json_file import read_json
 from ktray.weights.mapped import MappedFile
 from ktray.weights.safetensors_file import read_safetensors
-from ktray.weights.tensors import Tensors, Unreadable
+from ktray.weights.tensors import Absent, Tensors
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
@@ -42,7 +42,7 @@ def read_folder_tensors(folder: Path) -> Tensors:
     for shard in shards:
         tensors.add(shard, read_safetensors(MappedFile.open(shard)))
     for name in [name for name in index if name not in tensors]:
-        absent = Unreadable(f"is not there, though {_INDEX} says so; the files are of different models or versions")
+        absent = Absent(f"is not there, though {_INDEX} says so; the files are of different models or versions")
         tensors.add(folder / index[name], {name: absent})
     return tensors
 

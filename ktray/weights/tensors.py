@@ -16,6 +16,10 @@ class Unreadable:
     reason: str  # follows "tensor NAME"
 
 
+class Absent(Unreadable):
+    """A tensor that an index lists and no file holds."""
+
+
 Entry = Weight | Fp8Codes | Unreadable
 
 
@@ -48,6 +52,12 @@ class Tensors(Mapping[str, Weight]):
             elif not (reason := entry.objection_to(scales)):
                 return BlockScaledWeight.of(entry, scales)
         raise ModelError(f"{self._paths[name]}: tensor {name} {reason}")
+
+    def stored_names(self) -> list[str]:
+        """Of the tensors that the files hold. FP8 scales count as a part of their weight."""
+        entries = self._entries.items()
+        scales = {f"{name}_scale_inv" for name, entry in entries if isinstance(entry, Fp8Codes)}
+        return [name for name, entry in entries if name not in scales and not isinstance(entry, Absent)]
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

@@ -1,6 +1,5 @@
 """What config.json may hold beyond the usual."""
 
-import json
 import random
 
 import pytest
@@ -8,21 +7,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ktray.errors import ModelError
 from ktray.models.model import Model
+from tests.models.edits import edited_folder
 from tests.support import convert
 from tests.support.tiny import tiny_model
 
 
 @pytest.fixture
 def edited(tmp_path):
-    def open_with(family, changes):
-        tiny = tiny_model(family, "safetensors")
-        for file in tiny.path.glob("model*"):
-            if not (tmp_path / file.name).exists():
-                (tmp_path / file.name).symlink_to(file)
-        (tmp_path / "config.json").write_text(json.dumps(tiny.config | changes))
-        return Model(tmp_path)
-
-    return open_with
+    return lambda family, changes: Model(edited_folder(tmp_path, family, changes).path)
 
 
 def test_yarn_added_by_hand_raises_the_limit_and_keeps_the_base(edited):
@@ -44,7 +36,8 @@ def test_linear_scaling_matches_transformers(edited):
 
 def test_a_sliding_window_ends_the_context_only_where_it_is_used(edited):
     assert edited("llama", {"model_type": "mistral", "sliding_window": 100}).spec.context_length == 100
-    assert edited("llama", {"model_type": "qwen2", "sliding_window": 100}).spec.context_length == 8192
+    assert edited("glm_air", {"sliding_window": 100}).spec.context_length == 100
+    assert edited("qwen2_dense", {"sliding_window": 100}).spec.context_length == 8192
 
 
 @pytest.mark.parametrize(

@@ -11,41 +11,12 @@ import safetensors.torch
 from ktray.cli.bench.shapes import deepseek_v3
 from ktray.errors import ModelError
 from ktray.models.model import Model
+from tests.models.edits import Draft, edited_folder
 from tests.models.test_logits import error_of
+from tests.support.devices import CPU_AND_GPU
 from tests.support.oracle import tolerance
 from tests.support.sparse import q4_k_m, write_split
 from tests.support.tiny import tiny_model
-
-
-class Draft:
-    """A tiny model's GGUF, to be edited. Keys lack the architecture, and tensors are (data, type)."""
-
-    def __init__(self, family):
-        self._model = tiny_model(family, "gguf-quant")
-        reader = gguf.GGUFReader(self._model.path)
-        self._architecture = reader.fields["general.architecture"].contents()
-        self.settings = {
-            name.partition(".")[2]: (field.contents(), field.types[0])
-            for name, field in reader.fields.items()
-            if name.startswith(self._architecture)
-        }
-        self.tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
-
-    def add_floats(self, name, values):
-        self.tensors[name] = np.ascontiguousarray(values, np.float32), gguf.GGMLQuantizationType.F32
-
-    def write(self, folder):
-        path = folder / "edited.gguf"
-        writer = gguf.GGUFWriter(path, self._architecture)
-        for key, (value, kind) in self.settings.items():
-            writer.add_key_value(f"{self._architecture}.{key}", value, kind)
-        for name, (data, kind) in self.tensors.items():
-            writer.add_tensor(name, data, raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return replace(self._model, path=path)
 
 
 def assert_matches_transformers(model, form="gguf-quant"):
@@ -85,6 +56,36 @@ def test_deepseek_with_all_three_latent_matrices(flat, tmp_path):
     assert_matches_transformers(draft.write(tmp_path))
 
 
+@pytest.mark.parametrize("device", CPU_AND_GPU)
+@pytest.mark.parametrize(("family", "fused"), [("qwen2_moe", ["weight", "bias"]), ("glm", ["weight"])])
+def test_queries_keys_and_values_in_one_tensor(family, fused, device, tmp_path):
+    draft = Draft(family)
+    for suffix in fused:
+        draft.fuse_qkv(suffix)
+    assert error_of(draft.write(tmp_path), device) < tolerance(device, "gguf-quant")
+
+
+def test_a_fused_tensor_of_the_wrong_size_is_refused(tmp_path):
+    draft = Draft("llama")
+    draft.fuse_qkv("weight")
+    draft.add_floats("blk.1.attn_qkv.weight", np.ones((768, 256)))
+    with pytest.raises(ModelError, match=r"attn_qkv\.weight has shape \(768, 256\), but .* imply \(512, 256\)"):
+        Model(draft.write(tmp_path).path).layer(1)
+
+
+def test_a_stored_head_is_used_though_the_config_calls_it_tied(tmp_path):
+    assert_matches_transformers(edited_folder(tmp_path, "qwen3_dense", {"tie_word_embeddings": True}), "safetensors")
+
+
+def test_glm_flash_is_the_same_model_as_published_and_as_transformers_saves_it(tmp_path):
+    model = tiny_model("glm_flash", "safetensors")
+    saved = json.loads(model.reference.config.to_json_string(use_diff=False))
+    assert saved["mlp_layer_types"] == ["dense", "sparse"]
+    edited_folder(tmp_path, "glm_flash", saved, without=["first_k_dense_replace", "rope_theta", "scoring_func"])
+    assert Model(tmp_path).spec == Model(model.path).spec
+    assert_matches_transformers(model, "safetensors")
+
+
 def test_mixtral_with_a_tensor_for_each_expert(tmp_path):
     draft = Draft("mixtral")
     for name in [name for name in draft.tensors if "_exps" in name]:
@@ -115,6 +116,7 @@ def test_a_prediction_layer_is_passed_over(counted, stored, tmp_path):
     [
         ("glm", ["expert_gating_func", "expert_group_count", "expert_group_used_count", "nextn_predict_layers"]),
         ("deepseek_v3", ["expert_gating_func"]),
+        ("glm_flash", ["expert_gating_func"]),
         pytest.param("kimi_k2", ["rope.scaling.yarn_beta_fast", "expert_group_count"], marks=pytest.mark.slow),
     ],
 )
@@ -142,7 +144,6 @@ def test_a_llama_3_is_described_from_its_header_alone(tmp_path):
 @pytest.mark.parametrize(
     ("name", "values", "cause"),
     [
-        ("blk.0.attn_q.bias", np.ones(256), r"has a tensor blk\.0\.attn_q\.bias, which ktray cannot apply"),
         ("rope_freqs.weight", np.ones(16), "but RoPE has 32 pairs"),
         ("rope_freqs.weight", -np.ones(32), "must be positive"),
     ],

@@ -11,7 +11,7 @@ from tests.support.oracle import FP8_KV_TOLERANCE, fp8_kv, logit_error, random_t
 from tests.support.pipeline import Pipeline
 from tests.support.tiny import FAMILIES, FORMS, MORE_FAMILIES, tiny_model
 
-QUICK_AS_GGUF = ("glm", "qwen2_moe", "mixtral", "llama")
+QUICK_AS_GGUF = ("glm", "glm_flash", "qwen2_moe", "mixtral", "llama")
 
 
 def error_of(model, device, **options):

@@ -1,12 +1,14 @@
 """--rope-scaling gives the model that an edit of config.json would."""
 
 import json
+import math
 
 import pytest
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ktray.errors import ModelError
 from ktray.models.model import Model
+from tests.models.edits import Draft, edited_folder
 from tests.support import convert
 from tests.support.tiny import tiny_model
 
@@ -15,11 +17,7 @@ QWEN_ADVICE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embedd
 
 @pytest.fixture
 def qwen_40k(tmp_path):
-    tiny = tiny_model("qwen3", "safetensors")
-    for file in tiny.path.glob("model*"):
-        (tmp_path / file.name).symlink_to(file)
-    (tmp_path / "config.json").write_text(json.dumps(tiny.config | {"max_position_embeddings": 40960}))
-    return tmp_path
+    return edited_folder(tmp_path, "qwen3", {"max_position_embeddings": 40960}).path
 
 
 @pytest.mark.parametrize("text", ["yarn:4", "yarn:4:32768", " YaRN:4.0:32k ", json.dumps(QWEN_ADVICE)])
@@ -32,6 +30,45 @@ def test_qwen3_is_stretched_as_its_makers_advise(qwen_40k, text):
     assert spec.context_length == 131072
     assert spec.attention.rope.frequencies == pytest.approx(frequencies.tolist(), rel=1e-5)
     assert spec.attention.rope.magnitude == pytest.approx(magnitude)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen2_moe"])
+@pytest.mark.parametrize("stated", [{}, {"type": "yarn", "factor": 4.0, "original_context_length": 32768}])
+def test_a_qwen_gguf_that_states_128k_is_stretched_from_32k_and_only_once(family, stated, tmp_path):
+    draft = Draft(family)
+    draft.settings = {key: value for key, value in draft.settings.items() if not key.startswith("rope.scaling")}
+    draft.set("context_length", 131072)
+    for key, value in stated.items():
+        draft.set(f"rope.scaling.{key}", value)
+    model = draft.write(tmp_path)
+    edited = model.config | {"max_position_embeddings": 131072, "rope_scaling": QWEN_ADVICE}
+    frequencies, magnitude = ROPE_INIT_FUNCTIONS["yarn"](convert.parse_config(edited))
+
+    spec = Model(model.path, "yarn:4").spec
+
+    assert spec.context_length == 131072
+    assert spec.attention.rope.frequencies == pytest.approx(frequencies.tolist(), rel=1e-5)
+    assert spec.attention.rope.magnitude == pytest.approx(magnitude)
+
+
+def test_repeating_a_models_own_stretch_keeps_its_attention_factor(tmp_path):
+    path = edited_folder(tmp_path, "qwen3", {"rope_scaling": QWEN_ADVICE | {"attention_factor": 1.5}}).path
+    assert Model(path, "yarn:4").spec == Model(path).spec
+    assert Model(path, "yarn:2").spec.attention.rope.magnitude == pytest.approx(1 + 0.1 * math.log(2))
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf-quant"])
+def test_yarn_does_not_replace_llama_3s_own_scaling_unless_it_is_spelt_out(form):
+    path = tiny_model("llama", form).path
+    with pytest.raises(ModelError, match="yarn:4 would replace the Llama 3 scaling"):
+        Model(path, "yarn:4")
+    assert Model(path, json.dumps(QWEN_ADVICE)).spec.context_length == 131072
+
+
+def test_a_llama_3_gguf_without_its_scaling_has_its_trained_length(tmp_path):
+    draft = Draft("llama")
+    draft.set("context_length", 131072)
+    assert Model(draft.write(tmp_path).path, "none").spec.context_length == 8192
 
 
 def test_none_changes_nothing_in_an_unstretched_model(qwen_40k):

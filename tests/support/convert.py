@@ -17,6 +17,7 @@ ARCHITECTURES = {
     "deepseek_v2": "deepseek2",
     "deepseek_v3": "deepseek2",
     "kimi_k2": "deepseek2",
+    "glm4_moe_lite": "deepseek2",
     "glm4_moe": "glm4moe",
     "qwen2_moe": "qwen2moe",
     "qwen2": "qwen2",
@@ -204,7 +205,7 @@ def _layer_slots(config, arrays):
 
 def _splits_kv_b(config):
     """Both layouts are in circulation for both families; this way each gets tested."""
-    return config["model_type"] in ("deepseek_v3", "kimi_k2")
+    return config["model_type"] in ("deepseek_v3", "kimi_k2", "glm4_moe_lite")
 
 
 def _add_settings(writer, config):
@@ -262,9 +263,10 @@ def _add_deepseek_attention(writer, config):
     writer.add_key_length(key)
     writer.add_value_length(value)
 
-    yarn = config["rope_scaling"]
-    assert yarn["mscale"] == yarn["mscale_all_dim"], "GGUF has one number for both"
     writer.add_rope_dimension_count(rope)
+    if not (yarn := config["rope_scaling"]):
+        return
+    assert yarn["mscale"] == yarn["mscale_all_dim"], "GGUF has one number for both"
     writer.add_rope_scaling_yarn_log_mul(0.1 * yarn["mscale_all_dim"])
     if yarn["beta_fast"] != 32:
         writer.add_rope_scaling_yarn_beta_fast(yarn["beta_fast"])

@@ -21,7 +21,10 @@ from tests.support import convert
 
 FAMILIES = ("granite", "qwen3", "deepseek_v2", "deepseek_v3")
 # These add little to the blocks that those use, so fewer tests run on them.
-MORE_FAMILIES = ("kimi_k2", "glm", "glm_air", "qwen2_moe", "mixtral", "llama", "mistral", "qwen2_dense", "qwen3_dense")
+MORE_FAMILIES = (
+    *("kimi_k2", "glm", "glm_air", "glm_flash", "qwen2_moe", "mixtral"),
+    *("llama", "mistral", "qwen2_dense", "qwen3_dense"),
+)
 FORMS = ("safetensors", "gguf-f32", "gguf-f16", "gguf-quant")
 
 _HIDDEN = 256
@@ -181,6 +184,28 @@ _CONFIGS = {
     },
     "glm": _GLM | {"use_qk_norm": True, "routed_scaling_factor": 2.5},
     "glm_air": _GLM | {"use_qk_norm": False, "routed_scaling_factor": 1.0, "intermediate_size": 352},
+    # GLM-4.7-Flash, with its real heads and ranks.
+    "glm_flash": {
+        **_DEEPSEEK,
+        **_SIGMOID,
+        "architectures": ["Glm4MoeLiteForCausalLM"],
+        "model_type": "glm4_moe_lite",
+        "vocab_size": 479,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 20,
+        "num_key_value_heads": 20,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "q_lora_rank": 768,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "rope_scaling": None,
+        "partial_rotary_factor": 1.0,
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 256,
+        "num_experts_per_tok": 4,
+        "routed_scaling_factor": 1.8,
+    },
     "qwen2_moe": {
         **_QWEN,
         "architectures": ["Qwen2MoeForCausalLM"],

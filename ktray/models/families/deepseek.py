@@ -1,4 +1,4 @@
-"""DeepSeek-V2, V3, R1 and Kimi-K2: latent attention, leading dense layers, grouped routing and shared experts."""
+"""DeepSeek-V2, V3 and R1, Kimi-K2 and GLM-4.7-Flash: latent attention, grouped routing and shared experts."""
 
 from typing import Any
 
@@ -30,6 +30,7 @@ _PUBLISHED: dict[tuple[int, int], dict[str, float]] = {
 
 def describe(config: Config) -> ModelSpec:
     config.expect("moe_layer_freq", 1)
+    config.expect("partial_rotary_factor", 1.0)
     if config.is_gguf:
         config.assume(_PUBLISHED.get((config.count("num_experts"), config.count("num_experts_per_tok")), {}))
         sigmoid = config.has_tensor(f"blk.{config.count('first_k_dense_replace', 0)}.exp_probs_b.bias")
@@ -48,7 +49,9 @@ def expert_fields(config: Config, sigmoid: bool) -> dict[str, Any]:
     """With `sigmoid`, V3's way of routing, else V2's. A GGUF may say otherwise."""
     if config.get("expert_gating_func"):
         sigmoid = config.expect("expert_gating_func", _GGUF_SOFTMAX, _GGUF_SIGMOID) == _GGUF_SIGMOID
-    grouped = sigmoid or config.is_gguf or config.expect("topk_method", "greedy", "group_limited_greedy") != "greedy"
+    config.expect("scoring_func", "sigmoid" if sigmoid else "softmax")
+    methods = ("noaux_tc",) if sigmoid else ("greedy", "group_limited_greedy")
+    grouped = config.expect("topk_method", *methods) != "greedy" or config.is_gguf
     groups = config.count("n_group", 0) if grouped else 0
     width = config.count("moe_intermediate_size")
     return {
@@ -64,9 +67,17 @@ def expert_fields(config: Config, sigmoid: bool) -> dict[str, Any]:
         ),
         "expert_width": width,
         "shared_width": width * config.count("n_shared_experts", 0),
-        "dense_layers": range(min(config.count("first_k_dense_replace", 0), config.layers())),
+        "dense_layers": range(_dense_layers(config)),
         "dense_width": config.count("intermediate_size"),
     }
+
+
+def _dense_layers(config: Config) -> int:
+    """How many layers come before the first with experts. transformers saves GLM-4.7-Flash with each layer's kind."""
+    layers, kinds = config.layers(), config.get("mlp_layer_types")
+    dense = min(kinds.count("dense") if isinstance(kinds, list) else config.count("first_k_dense_replace", 0), layers)
+    config.expect("mlp_layer_types", ["dense"] * dense + ["sparse"] * (layers - dense))
+    return dense
 
 
 def _latent_heads(config: Config) -> LatentHeads:
@@ -82,22 +93,25 @@ def _attention(config: Config, heads: LatentHeads) -> MlaSpec:
     rope_dim = config.count("qk_rope_head_dim")
     # In a GGUF one number stands for both strengths, which all published models have equal. It includes YaRN's 0.1.
     both = config.number("yarn_log_multiplier", 0) / 0.1
-    rotated, everywhere = config.number("mscale", both), config.number("mscale_all_dim", both)
-    magnitude = yarn_gain(config, rotated) / yarn_gain(config, everywhere) if rotated and everywhere else None
+    config.assume({"mscale": both, "mscale_all_dim": both})
     return MlaSpec(
         heads=config.count("num_attention_heads"),
         rank=config.count("kv_lora_rank"),
         rope_dim=rope_dim,
-        scale=(heads.key_dim + rope_dim) ** -0.5 * yarn_gain(config, everywhere) ** 2,
-        rope=read_rope(config, rope_dim, config.expect("rope_interleave", True, False), magnitude),
+        scale=(heads.key_dim + rope_dim) ** -0.5 * yarn_gain(config, config.number("mscale_all_dim", 0)) ** 2,
+        rope=read_rope(config, rope_dim, config.expect("rope_interleave", True, False)),
         head_sizes=(heads.key_dim, heads.value_dim),
     )
 
 
 FAMILY = Family(
-    model_types=("deepseek_v2", "deepseek_v3", "kimi_k2"),
+    model_types=("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"),
     gguf_architecture="deepseek2",
     describe=describe,
+    defaults={
+        "deepseek_v3": {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5},
+        "glm4_moe_lite": {"rms_norm_eps": 1e-5, "routed_scaling_factor": 1.8, "first_k_dense_replace": 1},
+    },
     gguf_keys={
         **EXPERT_KEYS,
         "q_lora_rank": "attention.q_lora_rank",

@@ -23,6 +23,7 @@ FAMILY = Family(
     model_types=("glm4_moe",),
     gguf_architecture="glm4moe",
     describe=describe,
+    defaults={"glm4_moe": {"rms_norm_eps": 1e-5}},
     gguf_keys=deepseek.EXPERT_KEYS,
     gguf_names={"ffn_norm": ("post_attention_norm.weight",)},
 )

@@ -5,6 +5,10 @@ from ktray.models.family import Family, common_fields, dense_fields, read_gqa
 from ktray.models.spec import ModelSpec
 from ktray.ops.routing import Routing
 
+# Qwen2 to Qwen3 are trained on 32K tokens. Some of their files state 40K, which adds room for an answer, and some state
+# the 128K that YaRN reaches, with or without its settings.
+TRAINED_LENGTHS = {40960: 32768, 131072: 32768}
+
 
 def describe_dense(config: Config) -> ModelSpec:
     return ModelSpec(**common_fields(config, qkv_bias=True), **dense_fields(config), attention=read_gqa(config))
@@ -25,11 +29,12 @@ def describe_moe(config: Config) -> ModelSpec:
     )
 
 
-DENSE = Family(("qwen2",), "qwen2", describe_dense)
+DENSE = Family(("qwen2",), "qwen2", describe_dense, trained_lengths=TRAINED_LENGTHS)
 MOE = Family(
     model_types=("qwen2_moe",),
     gguf_architecture="qwen2moe",
     describe=describe_moe,
+    trained_lengths=TRAINED_LENGTHS,
     gguf_keys={"shared_expert_intermediate_size": "expert_shared_feed_forward_length"},
     safetensors_names={
         "ffn_gate_inp_shexp": ("mlp.shared_expert_gate.weight",),
