@@ -19,6 +19,7 @@ from ktray.api.ledger import Counts, Ledger
 from ktray.api.models import Models, ServedModel
 from ktray.api.monitoring import PROBES, Monitoring
 from ktray.api.openapi import describe
+from ktray.api.origins import APP_ORIGINS, RefuseOtherSites
 from ktray.api.protocols import PROTOCOLS
 from ktray.api.refusal import handle_error, refusal
 from ktray.api.routes import Route
@@ -55,11 +56,18 @@ def create_app(models: Sequence[ServedModel], key: ApiKey | None = None) -> Fast
     # From the innermost outwards.
     app.add_middleware(Admit, gate=gate)
     app.add_middleware(RequireKey, key=key, public={*PROBES, *page.FILES}, refuse=refusal)
+    if not key and "*" not in settings.allowed_origins:
+        app.add_middleware(RefuseOtherSites, allowed=settings.allowed_origins, refuse=refusal)
     handler_of = _handlers([*(route.path for route in _ROUTES), *own])
     app.add_middleware(Ledger, counts=counts, handler_of=handler_of, logs=settings.log_requests)
-    if origins := settings.allowed_origins:  # outermost, since a browser's preflight carries no key
-        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["retry-after"]}
-        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
+    app.add_middleware(  # outermost, since a browser's preflight carries no key
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_origin_regex=APP_ORIGINS,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["retry-after"],
+    )
     return app
 
 

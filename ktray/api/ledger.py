@@ -16,7 +16,7 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktray.api.access import route_path
 from ktray.api.answers import Usage
@@ -60,8 +60,16 @@ class Ledger:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         record = scope[_IN_SCOPE] = Record()
+
+        async def receive_or_disconnect() -> Message:
+            """Under Serve, `receive` is a call to the proxy, which a disconnect may cancel before this task."""
+            try:
+                return await receive()
+            except Exception:
+                return {"type": "http.disconnect"}
+
         try:
-            await self._app(scope, receive, send)
+            await self._app(scope, receive_or_disconnect, send)
             record.end("ok")
         except asyncio.CancelledError:  # which is how Serve tells of a disconnect
             record.fail(DisconnectError())

@@ -51,7 +51,7 @@ def embedded_environment(home: Path) -> dict[str, str]:
         "RAY_worker_niceness": "0",
         # Its count includes shared memory, and at 95% it would kill the shard that holds the model.
         "RAY_memory_monitor_refresh_ms": "0",
-        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "ktray.api.stalls.proxy_middleware",
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "ktray.api.proxy.middleware",
     }
     kept = {name: os.environ.get(name) or value for name, value in (defaults | _FRUGAL).items()}
     return kept | NO_REPORTS | LOOPBACK | {"HOME": str(home), "RAY_TMPDIR": str(home)}

@@ -5,6 +5,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from ray.exceptions import TaskCancelledError
 
 from ktray.api.access import ApiKey
 from ktray.errors import UnavailableError
@@ -114,6 +115,28 @@ def test_a_disconnect_is_logged_as_cancelled_with_the_tokens_so_far(server, log,
 
 def test_a_body_that_breaks_off_is_logged_as_cancelled(server, log):
     server.send("POST", "/v1/completions", b"{", log.header | {"Content-Length": "100"}).close()
+    line = log.only_line()
+    assert (line["status"], line["outcome"]) == ("499", "cancelled")
+
+
+@pytest.mark.parametrize("messages", [0, 1], ids=["in the body", "in the answer"])
+def test_a_disconnect_that_serve_raises_from_receive_is_logged_as_cancelled(agent_codec, log, messages):
+    def as_under_serve(app):
+        async def wrapped(scope, receive, send):
+            left = [receive] * messages
+
+            async def receive_until_cancelled():
+                if left:
+                    return await left.pop()()
+                raise TaskCancelledError
+
+            await app(scope, receive_until_cancelled if scope["type"] == "http" else receive, send)
+
+        return wrapped
+
+    with serve(agent_codec, wrap=as_under_serve) as server:
+        server.engine.script = [HANG]
+        log.answer(server, "/v1/completions", b'{"prompt": "a"}')
     line = log.only_line()
     assert (line["status"], line["outcome"]) == ("499", "cancelled")
 

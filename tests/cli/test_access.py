@@ -51,16 +51,18 @@ def test_a_server_with_tls_and_a_key_answers_only_with_both_and_logs_neither_key
         server.wait_until_ready()
 
         def post(url, offered):
+            headers = {"x-api-key": offered, "x-request-id": "caf\xe9"}  # which is sent in Latin-1
             body = json.dumps(
                 {"prompt": [1, 2], "max_tokens": 2, "ignore_eos": True, "colour": "private words"}
             ).encode()
-            return json.load(opener.open(urllib.request.Request(f"{url}/v1/completions", body, {"x-api-key": offered})))
+            return json.load(opener.open(urllib.request.Request(f"{url}/v1/completions", body, headers)))
 
         assert post(server.url, KEY)["usage"]["completion_tokens"] == 2
         with pytest.raises(urllib.error.HTTPError, match="401"):
             post(server.url, "wrong")
         with pytest.raises((ConnectionError, urllib.error.URLError)):
             post(plain, KEY)
+        wait_until(lambda: "x_request_id=caf_" in server.output)
         wait_until(lambda: "Warning: /v1/completions ignores the field 'colour'" in server.output)
         logs = [file.read_text(errors="replace") for file in server.scratch.rglob("logs/**/*") if file.is_file()]
         assert any("Router" in log for log in logs)

@@ -34,7 +34,8 @@ export async function* streamChat(fields, signal) {
 async function call(path, options, isExpected = () => false) {
   for (;;) {
     const key = currentKey();
-    const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
+    // The first header tells a keyless server that this is its own page, also behind a reverse proxy.
+    const headers = { "x-ktray-page": "1", ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
     const sent = performance.now();
     const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
       throw new Error("The server cannot be reached.");
