@@ -1,9 +1,12 @@
 """Tells an answer's reasoning, content and tool calls apart, as its text arrives."""
 
+import functools
 from collections.abc import Callable
 
 from ktray.chat.calls.call_format import CallFormat
 from ktray.chat.calls.call_writer import CallWriter
+from ktray.chat.calls.trial import try_in_content, try_in_reasoning
+from ktray.chat.code_blocks import CodeBlocks
 from ktray.chat.conversation import Content, Part, Thought
 from ktray.chat.prompt import ChatPrompt
 from ktray.chat.reader import MalformedError, Reader, Reading
@@ -19,13 +22,17 @@ class AnswerParser:
         self._calls = CallWriter(self._reader, self._parts.append, prompt.tools, prompt.parallel_calls)
         self._space: list[str] = []  # held, because it is dropped before a tag
         self._reasoning, self._after_call = prompt.in_reasoning, False
-        self._calls_before: int | None = None  # the count when the call being read began
+        self._code = CodeBlocks()
+        self._code.push(prompt.continued_text)
+        self._are_calls_real = False  # A trial has shown that nothing but calls is left.
+        self._has_stray_marker = False  # It may belong to a damaged call, whose arguments may quote other calls.
+        self._text_until = 0  # A trial has shown that no call begins before this position of the reader.
         self._reading = self._read()
 
     @property
     def wants_markers(self) -> bool:
         """Under a schema, the grammar has taken them for text."""
-        return not self._reasoning and (bool(self._prompt.tools) or self._prompt.is_json)
+        return bool(self._prompt.tools) or (self._prompt.is_json and not self._reasoning)
 
     def feed(self, text: str) -> list[Part]:
         self._reader.feed(text)
@@ -36,9 +43,7 @@ class AnswerParser:
 
     def finish(self, cut_short: bool) -> list[Part]:
         """A call that is cut short stays unfinished, so that no client takes half an argument for the whole."""
-        if cut_short and self._calls_before is not None and self._calls.count > self._calls_before:
-            return []
-        self._reader.ended = True
+        self._reader.ended, self._reader.cut_short = True, cut_short
         return self.feed("")
 
     def _read(self) -> Reading[None]:
@@ -58,7 +63,24 @@ class AnswerParser:
         if self._prompt.start != "amid_reasoning":
             yield from reader.accept(OPEN)  # R1 may repeat the tag that its prompt ends with
             yield from reader.space()
-        reader.take(len((yield from reader.until((CLOSE,), lambda text: self._pass_on(Thought, text)))))
+        hidden = self._hidden if self._prompt.tools else ()
+        # Under a grammar, the real calls come after the reasoning.
+        openers = self._format.openers if self._prompt.tools and not self._prompt.grammar else ()
+        think = functools.partial(self._pass_on, Thought)
+        while marker := (yield from reader.until((CLOSE, *openers, *hidden), think)):
+            if marker in openers and reader.position >= self._text_until:
+                verdict = yield from try_in_reasoning(self._format, reader, self._prompt.tools)
+                self._are_calls_real, self._text_until = verdict.is_real, 0 if verdict.is_real else verdict.end
+                if verdict.is_real:
+                    break
+                if verdict.is_damaged:  # What looks like a later call may be part of its arguments.
+                    openers = ()
+            reader.take(len(marker))
+            if marker == CLOSE:
+                self._text_until = 0
+                break
+            if marker not in hidden:
+                think(marker)
         self._reasoning = False
         self._space.clear()
         yield from reader.space()
@@ -69,31 +91,55 @@ class AnswerParser:
             self._space.append((yield from reader.space()))
             if (yield from reader.sees(*self._format.unmarked)):
                 yield from self._try_calls()
-        while marker := (yield from reader.until((*openers, *self._hidden), self._say)):
-            if marker not in openers or not (yield from self._try_calls()):
-                reader.take(len(marker))
-                if marker not in self._hidden:
-                    self._say(marker)
+        while marker := (yield from reader.until((*openers, *self._format.markers, *self._hidden), self._say)):
+            if marker in openers and (yield from self._may_begin_call()) and (yield from self._try_calls()):
+                continue
+            reader.take(len(marker))
+            is_quoted = self._code.in_code or reader.position <= self._text_until
+            self._has_stray_marker |= not is_quoted
+            if is_quoted or marker not in self._hidden:
+                self._say(marker)
         if (space := "".join(self._space)) and not self._after_call:
             self._parts.append(Content(space))
 
+    def _may_begin_call(self) -> Reading[bool]:
+        # What follows a damaged call may be part of its arguments, and later calls may depend on it.
+        if self._calls.is_unfinished or self._reader.position < self._text_until:
+            return False
+        if self._are_calls_real or not (self._code.in_code or self._has_stray_marker):
+            return True
+        if not self._code.in_example:
+            verdict = yield from try_in_content(self._format, self._reader, self._prompt.tools, not self._code.has_text)
+            if verdict.is_real:
+                self._are_calls_real = True
+                return True
+            self._text_until = verdict.end
+        self._code.note_example()
+        return False
+
     def _try_calls(self) -> Reading[bool]:
         """If none starts, the reader is back where it was."""
-        self._calls_before = before = self._calls.count
-        self._reader.mark()
+        reader, calls = self._reader, self._calls
+        start, before = reader.position, calls.count
         try:
-            yield from self._format.read(self._format.layout, self._reader, self._calls)
+            yield from self._format.read(self._format, reader, calls)
         except MalformedError:
-            self._calls.abandon()
-        self._reader.unmark()
-        self._calls_before = None
-        if self._calls.count > before:
-            self._space.clear()
-            self._after_call = True
-        return self._calls.count > before
+            reader.rewind(max(start, calls.passed_on))
+        if calls.count == before:
+            return False
+        self._space.clear()
+        self._after_call = True
+        if self._are_calls_real:
+            yield from reader.accept(CLOSE)
+        elif reader.cut_short:
+            rest = yield from reader.peek_rest()
+            if calls.is_unfinished or any(marker.startswith(rest.strip()) for marker in self._format.markers):
+                reader.take(len(rest))  # The limit came within the call, so this is no content.
+        return True
 
     def _say(self, text: str) -> None:
         self._after_call = self._after_call and text.isspace()
+        self._code.push(text)
         self._pass_on(Content, text)
 
     def _pass_on(self, kind: Callable[[str], Part], text: str) -> None:

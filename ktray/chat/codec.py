@@ -107,7 +107,8 @@ class Codec:
         if self._bos_text and text.lstrip().startswith(self._bos_text):
             text = text.lstrip()  # a blank line at the top of a template would hide its BOS, and bring a second
         tokens, tools = self.encode(text, limit=limit), offered_tools(chat)
-        return ChatPrompt(tokens, grammar, start, tools, chat.parallel_calls, chat.schema is not None)
+        continued = chat.messages[-1].content if start == "content" else ""
+        return ChatPrompt(tokens, grammar, start, tools, chat.parallel_calls, chat.schema is not None, continued)
 
     def json_grammar(self, schema: Mapping[str, Any]) -> str:
         self._needed("response formats")

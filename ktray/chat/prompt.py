@@ -18,6 +18,7 @@ class ChatPrompt:
     tools: Sequence[Tool] = ()  # that the answer may call
     parallel_calls: bool = True
     is_json: bool = False  # unless it calls a tool
+    continued_text: str = ""  # the content of the message that the answer continues
 
     @property
     def in_reasoning(self) -> bool:

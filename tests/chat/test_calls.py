@@ -209,7 +209,7 @@ def test_a_tagged_value_has_the_type_of_its_schema(key, text, value):
 
 def test_half_a_surrogate_pair_stays_escaped():
     parser = AnswerParser(ChatPrompt([], tools=TOOLS), FORMATS["hermes"], ())
-    _, arguments = parser.feed(r'<tool_call>{"arguments": {"a": "\ud83d"}, "name": "clock"}')
+    _, arguments = parser.feed(r'<tool_call>{"arguments": {"a": "\ud83d"}, "name": "clock"}</tool_call>')
     assert arguments == CallArguments(r'{"a": "\ud83d"}')
 
 
@@ -232,3 +232,41 @@ def test_the_streams_of_one_prompt_are_independent():
 
 def test_granites_own_tokens_are_read():
     assert read(published("granite"), WRITTEN["granite"], TOOLS) == Answer(calls=CALLS)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "glm"])
+def test_pythons_strings_are_mended(name):
+    lines = ["it's", 'say "hi"', "'\"\\\n\x1b\U000e0001é"]
+    text = FORMATS[name].layout.render([("write_file", {"lines": [0]})]).replace("[0]", repr([{"a": lines}]))
+    assert parse(name, text).calls == [("write_file", {"lines": [{"a": lines}]})]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"text": "print("}")"}',
+        '{"text": "print("}}")"}',
+        '{"text": "a"}, "append": true}',
+        '{"text": "a", "text": "b"}',
+        '{"a": {"b": 1, "text": "c"}',
+        '{"a": {"b": 1}, "c": 2}}',
+    ],
+)
+@pytest.mark.parametrize("name", ["hermes", "granite", "kimi", "deepseek-r1"])
+def test_json_that_may_not_end_where_it_seems_to_is_left_unfinished(name, arguments):
+    text = FORMATS[name].layout.render([("write_file", {"x": 0}), OSLO]).replace('{"x": 0}', arguments)
+    ((_, unfinished),) = parse(name, text).calls
+    assert isinstance(unfinished, str)
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "glm"])
+def test_a_tagged_value_may_quote_whole_calls(name):
+    calls = [("write_file", {"text": f"Write:\n{WRITTEN[name]}\n", "append": True}), OSLO]
+    assert parse(name, FORMATS[name].layout.render(calls)) == Answer(calls=calls)
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "glm"])
+def test_a_tagged_value_that_holds_the_end_of_a_call_is_never_cut_there(name):
+    layout = FORMATS[name].layout
+    text = f"a{layout.tags.after_value}{layout.after_arguments}\nb"
+    assert parse(name, layout.render([("write_file", {"text": text})])).calls == [("write_file", '{"text": "a')]

@@ -66,7 +66,7 @@ def _results(texts: Sequence[str]) -> list[dict[str, str]]:
 class CallFormat:
     signature: re.Pattern[str]  # found in the source of its templates
     layout: Layout
-    read: Callable[[Layout, Reader, CallWriter], Reading[None]]  # from an opener on, at least one call
+    read: Callable[["CallFormat", Reader, CallWriter], Reading[None]]  # from an opener on, at least one call
     openers: tuple[str, ...]
     markers: tuple[str, ...]  # all that a vocabulary may have as control tokens
     unmarked: tuple[str, ...] = ()  # with which a call that has no opener may begin an answer

@@ -12,13 +12,22 @@ _PLAUSIBLE_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
 class CallWriter:
-    """Keeps the reader's mark just after the last text that was passed on, for a malformed call to go back to."""
+    """A call's arguments get their last brace only once the text after the call shows that the call ended there."""
 
-    def __init__(self, reader: Reader, emit: Callable[[Part], None], tools: Sequence[Tool], parallel: bool) -> None:
+    def __init__(
+        self, reader: Reader, emit: Callable[[Part], None] | None, tools: Sequence[Tool], parallel: bool = True
+    ) -> None:
+        """Without `emit` this is a trial, whose caller checks what follows the calls."""
+        self.is_trial = emit is None
         self.schemas = {tool.name: tool.parameters for tool in tools}
         self.arguments = JsonWriter(self._write)
         self.count = 0
+        self.passed_on = 0  # The reader's position after the last text that became part of a call.
         self._reader, self._emit, self._parallel = reader, emit, parallel
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self.arguments.closers)
 
     def start(self, name: object) -> None:
         """A tool that does not exist is passed on too: the client's complaint lets the model correct itself."""
@@ -27,15 +36,10 @@ class CallWriter:
         self.count += 1
         self._pass_on(CallStart(name))
 
-    def abandon(self) -> None:
-        """Gives back the text that made no sense. Completing the arguments would have a client run half a command."""
-        self._reader.rewind()
-        self.arguments.closers.clear()
-
     def _write(self, text: str) -> None:
         self._pass_on(CallArguments(text))
 
     def _pass_on(self, part: Part) -> None:
-        self._reader.mark()
-        if self._parallel or self.count == 1:
+        self.passed_on = self._reader.position
+        if self._emit and (self._parallel or self.count == 1):
             self._emit(part)

@@ -1,6 +1,5 @@
 """Arguments written between tags: strings as they are, and all else as JSON. Only the schema tells which is which."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,12 +7,9 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from ktray.chat.calls.call_writer import NAME
-from ktray.chat.calls.json_copy import PYTHON_LITERALS, SCALAR, JsonWriter, dump
+from ktray.chat.calls.json_copy import PYTHON_LITERALS, dump
 from ktray.chat.calls.schemas import Schema, properties, required, standalone, type_of, types, variants
 from ktray.chat.lark import ANY_TEXT, Lark, either, json_value, literal, without
-from ktray.chat.reader import MalformedError, Reader, Reading, Sink
-from ktray.chat.schema_limits import excess
 
 # Counting costs the lexer states for each character, and after some thousands it gives up in mid-answer.
 _LONGEST_COUNTED = 512
@@ -28,36 +24,6 @@ class Tags:
     def render(self, arguments: Mapping[str, Any]) -> str:
         texts = {key: value if isinstance(value, str) else dump(value) for key, value in arguments.items()}
         return "".join(self.before_key + key + self.after_key + text + self.after_value for key, text in texts.items())
-
-    def read(self, reader: Reader, out: JsonWriter, schema: Schema) -> Reading[None]:
-        out.open("{", "}")
-        schema = {} if excess(schema) else schema
-        forms, comma = [properties(form) for form in variants(schema, schema)], ""
-        while (yield from reader.accept(self.before_key)):
-            key = (yield from reader.word(NAME)).strip()
-            for tag in self.after_key.split():
-                yield from reader.expect(tag)
-            if self.after_key.endswith("\n") and (yield from reader.sees("\n")):
-                reader.take(1)
-            described = [form[key] for form in forms if key in form] or [{}]
-            allowed = {name for value in described for form in variants(value, schema) for name in types(form)}
-            yield from self._read_value(reader, out, f"{comma}{dump(key)}: ", allowed)
-            comma = ", "
-        out.close()
-
-    def _read_value(self, reader: Reader, out: JsonWriter, lead: str, allowed: set[str]) -> Reading[None]:
-        """Only what may yet turn out not to be a string is held back."""
-        ends = (self.after_value.rstrip(), self.after_value.strip())
-        text = "" if allowed == {"string"} else (yield from reader.word(SCALAR))
-        nested = {"{": "object", "[": "array"}.get((yield from reader.peek())) in allowed and not text
-        if "string" not in allowed or nested or (yield from reader.sees(*ends)):
-            pieces = [text]
-            yield from _read_until(reader, ends, pieces.append)
-            out.write(lead + _typed("".join(pieces), allowed))
-        else:
-            out.open(lead + dump(text)[:-1], '"')
-            yield from _read_until(reader, ends, out.characters)
-            out.close()
 
     def rule(self, lark: Lark, schema: Schema) -> str:
         forms = [" ".join(self._parameters(lark, form, schema)) for form in variants(schema, schema)]
@@ -78,18 +44,15 @@ class Tags:
             yield from (literal(text + self.after_value) for value in listed for text in _spellings(value))
             return
         if "string" in allowed:
-            yield lark.terminal(f"({' & '.join([without(self.after_value.strip()), *_string_limits(schema)])}) {end}")
+            # Where the closing tag has its own line, a value may hold one within a line, as an XML file does.
+            closer = self.after_value.rstrip()
+            text = f"{without(closer)} & ~({literal(closer.strip())} {ANY_TEXT})"
+            yield lark.terminal(f"({' & '.join([text, *_string_limits(schema)])}) {end}")
         for value in (True, False, None):
             if type_of(value) in allowed:
                 yield from (literal(text + self.after_value) for text in _spellings(value))
         if others := sorted(allowed - {"string", "boolean", "null"}):
             yield f"{json_value(standalone({**schema, 'type': others}, root), lenient=True)} {end}"
-
-
-def _read_until(reader: Reader, ends: tuple[str, ...], sink: Sink) -> Reading[None]:
-    if not (end := (yield from reader.until(ends, sink))):
-        raise MalformedError
-    reader.take(len(end))
 
 
 def _spellings(value: Any) -> list[str]:
@@ -109,13 +72,3 @@ def _string_limits(schema: Schema) -> Iterator[str]:
         before = "" if pattern.startswith("^") else ANY_TEXT
         after = "" if re.search(r"(?<!\\)\$\Z", pattern) else ANY_TEXT
         yield f"({before} /{regex_to_lark(pattern, 'dw')}/ {after})"
-
-
-def _typed(text: str, allowed: set[str]) -> str:
-    """As JSON. What is not of its type stays a string, for the client to complain about."""
-    candidate = PYTHON_LITERALS.get(text.strip(), text.strip())
-    try:
-        kind = type_of(json.loads(candidate, parse_constant=int))  # `int` refuses NaN and Infinity, as JSON does
-    except (ValueError, RecursionError):
-        return dump(text)
-    return candidate if "string" not in allowed or kind in allowed - {"string"} else dump(text)
