@@ -17,7 +17,8 @@ def locate_tokenizer(name: str) -> Path:
     is_json = path.suffix.lower() == ".json"
     if (is_json and os.path.isfile(path)) or holds_tokenizer(path):
         return path
-    if not os.path.exists(path) and (is_json or not is_hub_id(name)):
+    is_mistyped_file = is_json and name.count("/") == 1  # which looks like a hub id
+    if not os.path.exists(path) and (is_mistyped_file or not is_hub_id(name)):
         raise ModelError(f"--tokenizer {name} does not exist; give a hub id, a folder, a tokenizer.json or a GGUF file")
     try:
         return locate_model(name, weights=False)

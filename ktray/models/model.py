@@ -16,6 +16,7 @@ from ktray.models.spec import ModelSpec
 from ktray.models.unused_settings import refuse_unused_settings
 from ktray.models.unused_tensors import unused_tensors
 from ktray.weights.checkpoint import Checkpoint, open_checkpoint
+from ktray.weights.padded import PaddedWeight
 from ktray.weights.quant import COLUMN_MULTIPLE, QuantType
 from ktray.weights.weight import Weight
 
@@ -56,6 +57,9 @@ class Model:
         for fused, parts in _FUSED.items():
             if fused in weights:
                 weights |= zip(parts, self._split_qkv(weights.pop(fused)), strict=True)
+        for suffix in ("", "_shexp"):
+            if f"ffn_down{suffix}" in weights:
+                weights |= _with_whole_blocks(weights, suffix)
         return weights
 
     def types(self, layers: range) -> set[QuantType]:
@@ -177,19 +181,35 @@ class Model:
         return len(weight.shape) if weight else 0
 
     def _find(self, role: str, layer: int | None, shape: tuple[int, ...]) -> Weight:
-        return self._tensor(self._names.of(role, layer), shape)
+        return self._tensor(self._names.of(role, layer), shape, is_padded=role in ("ffn_down", "ffn_down_shexp"))
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
+    def _tensor(self, name: str, shape: tuple[int, ...], is_padded: bool = False) -> Weight:
+        """With `is_padded`, its rows need not be whole blocks, since `_with_whole_blocks` will make them so."""
         path, weight = self.checkpoint.path, self.checkpoint.tensors.get(name)
         if weight is None:
             raise ModelError(f"{path} has no tensor {name}")
         if weight.shape != shape:
             raise ModelError(f"{path}: tensor {name} has shape {weight.shape}, but the model's settings imply {shape}")
-        if len(shape) > 1 and shape[-1] % COLUMN_MULTIPLE:
+        multiple = COLUMN_MULTIPLE if is_padded else max(COLUMN_MULTIPLE, weight.type.block_size)
+        if len(shape) > 1 and shape[-1] % multiple:
             raise ModelError(
-                f"{path}: tensor {name} has {shape[-1]} columns; ktray needs a multiple of {COLUMN_MULTIPLE}"
+                f"{path}: tensor {name} has {shape[-1]} columns; as {weight.type.name} ktray needs a multiple of "
+                f"{multiple}"
             )
         return weight
+
+
+def _with_whole_blocks(weights: dict[str, Weight], suffix: str) -> dict[str, Weight]:
+    """An MLP's matrices, with neurons of zeros added if it needs them, which leaves its result exactly as it was.
+
+    Only FP8 can need them: GLM-4.5-Air's first layer is 85.5 of its blocks wide.
+    """
+    gate, up, down = (f"ffn_{part}{suffix}" for part in ("gate", "up", "down"))
+    hidden, width = weights[down].shape
+    if not (missing := -width % weights[down].type.block_size):
+        return {}
+    inputs = {role: PaddedWeight(weights[role], width + missing, hidden) for role in (gate, up)}
+    return {**inputs, down: PaddedWeight(weights[down], hidden, width + missing)}
 
 
 def _find_family(checkpoint: Checkpoint) -> Family:

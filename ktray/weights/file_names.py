@@ -8,6 +8,7 @@ from pathlib import Path
 TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model")
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_DRAFTS = ("mtp", "dflash", "dspark", "eagle3")  # small models for speculation, which come beside the one they serve
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD[-_])?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})+|(?:BF|FP?)(?:16|32)|MXFP4\w*)(?![A-Z0-9])")
 
 
@@ -29,7 +30,7 @@ def gguf_shards(path: Path) -> list[Path]:
 
 
 def gguf_models(paths: Iterable[Path]) -> list[Path]:
-    """The first shard of each model that `paths` hold any part of."""
+    """The first shard of each model that `paths` hold any part of. They are relative to a folder or a repository."""
     return sorted({first_shard(path) for path in paths if _is_model(path)})
 
 
@@ -48,6 +49,9 @@ def quant_name(path: Path) -> str:
 def _is_model(path: Path) -> bool:
     name = path.name.lower()
     if not name.endswith(".gguf") or name.startswith((".", "imatrix")) or "mmproj" in name:
+        return False
+    # Only at the start of the name: "Model-MTP-Q4_K_M" is a whole model that has kept its prediction layers.
+    if re.split("[-.]", name)[0] in _DRAFTS or path.parent.name.lower() in (*_DRAFTS, "mmproj"):
         return False
     # Models that were quantised with an importance matrix often say so, beside their quant.
     return "imatrix" not in name or "Q" in quant_name(Path(name))

@@ -1,4 +1,7 @@
-"""Block-scaled FP8 as safetensors hold it: a tensor of E4M3 codes, and one with a scale for each 128 x 128 block."""
+"""FP8 as safetensors hold it: a tensor of E4M3 codes, and one of scales that multiply them.
+
+There is a scale for the whole matrix, for each row, for each run of 128 in a row, or for each 128 x 128 block.
+"""
 
 import functools
 import math
@@ -7,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ktray.weights.quant import FP8
-from ktray.weights.weight import Index, Weight
+from ktray.weights.weight import CopiedWeight, Index, Weight
 
 BLOCK = FP8.block_size
+SCALE_SUFFIXES = ("_scale_inv", "_scale")  # DeepSeek's and compressed-tensors'. Despite the name, both multiply.
 
 
 @dataclass(frozen=True)
@@ -21,33 +25,44 @@ class Fp8Codes:
     def objection_to(self, scales: Weight) -> str:
         """Why these two do not make a weight; empty if they do."""
         shape = self.codes.shape
-        if len(shape) < 2 or shape[-1] % BLOCK:
-            return f"is FP8 with shape {shape}; ktray needs a matrix with a multiple of {BLOCK} columns"
-        wanted = (*shape[:-2], math.ceil(shape[-2] / BLOCK), shape[-1] // BLOCK)
-        if scales.shape != wanted:
-            return f"has scales of shape {scales.shape}, but one for each {BLOCK} x {BLOCK} block makes {wanted}"
+        if len(shape) < 2 or not self.codes.size:
+            return f"is FP8 with shape {shape}; ktray reads only matrices as FP8"
+        if self._rows_per_scale(scales) is None:
+            return (
+                f"has shape {shape} and scales of shape {scales.shape}; ktray needs a scale for the whole matrix, "
+                f"for each row, or for each block of 1 x {BLOCK} or {BLOCK} x {BLOCK}"
+            )
         return ""
 
+    def scaled_by(self, scales: Weight) -> Weight:
+        rows_per_scale = self._rows_per_scale(scales)
+        assert rows_per_scale
+        row_bytes = scales.type.row_bytes(self._grid(scales)[-1])
+        table = Weight(scales.type, scales.data.reshape(-1, row_bytes))
+        return ScaledFp8Weight(self.codes, table, _scale_rows(self.codes.shape[:-1], rows_per_scale))
 
-class BlockScaledWeight(Weight):
-    """Of type FP8 once loaded. Slicing it reads nothing; `data` and `copy_to` interleave codes and scales."""
+    def _grid(self, scales: Weight) -> tuple[int, ...]:
+        """The scales' shape, with the dimensions of size 1 that some files leave off its end."""
+        return scales.shape + (1,) * (self.codes.ndim - len(scales.shape))
+
+    def _rows_per_scale(self, scales: Weight) -> int | None:
+        *matrices, rows, columns = self.codes.shape
+        runs = math.ceil(columns / BLOCK)
+        layouts = {(1, 1): rows, (rows, 1): 1, (rows, runs): 1, (math.ceil(rows / BLOCK), runs): BLOCK}
+        return {(*matrices, *grid): step for grid, step in layouts.items()}.get(self._grid(scales))
+
+
+class ScaledFp8Weight(CopiedWeight):
+    """Of type FP8 once loaded. Slicing it reads nothing; `data` and `copy_to` interleave codes and scales.
+
+    Where its rows are not whole blocks, the copy's are filled up with zeros.
+    """
 
     type = FP8
 
     def __init__(self, codes: np.ndarray, scales: Weight, scale_rows: np.ndarray) -> None:
-        """`scale_rows` [..., rows] gives the row of `scales` [any, columns / 128] for each row of `codes`."""
+        """`scale_rows` [..., rows] gives each row of `codes` its row of `scales` [any, 1 or columns / 128]."""
         self._codes, self._scales, self._scale_rows = codes, scales, scale_rows
-
-    @classmethod
-    def of(cls, stored: Fp8Codes, scales: Weight) -> "BlockScaledWeight":
-        if scales.data.ndim > 2:
-            scales = Weight(scales.type, scales.data.reshape(-1, scales.data.shape[-1]))
-        return cls(stored.codes, scales, _scale_rows(stored.codes.shape[:-1]))
-
-    @functools.cached_property
-    def data(self) -> np.ndarray:
-        """A copy, which lives as long as this object."""
-        return self.copy_to(np.empty(self.nbytes, np.uint8)).data
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,39 +70,39 @@ class BlockScaledWeight(Weight):
 
     @property
     def nbytes(self) -> int:
-        return FP8.row_bytes(self._codes.size)
-
-    @property
-    def usable_in_place(self) -> bool:
-        return False
+        return self._scale_rows.size * math.ceil(self.shape[-1] / BLOCK) * FP8.block_bytes
 
     def stored(self) -> tuple[np.ndarray, ...]:
         return self._codes, self._scales.data
 
     def __getitem__(self, index: Index) -> Weight:
-        return BlockScaledWeight(self._codes[index], self._scales, self._scale_rows[index])
+        return ScaledFp8Weight(self._codes[index], self._scales, self._scale_rows[index])
 
     def columns(self, start: int, stop: int) -> Weight:
-        scales = self._scales.columns(start // BLOCK, stop // BLOCK)
-        return BlockScaledWeight(self._codes[..., start:stop], scales, self._scale_rows)
+        scales = self._scales if self._scales.shape[-1] == 1 else self._scales.columns(start // BLOCK, stop // BLOCK)
+        return ScaledFp8Weight(self._codes[..., start:stop], scales, self._scale_rows)
 
     def split_rows(self, parts: int) -> Weight:
         codes = self._codes.reshape(parts, -1, self.shape[-1])
-        return BlockScaledWeight(codes, self._scales, self._scale_rows.reshape(parts, -1))
+        return ScaledFp8Weight(codes, self._scales, self._scale_rows.reshape(parts, -1))
 
     def copy_to(self, memory: np.ndarray) -> Weight:
         *leading, columns = self.shape
-        blocks = memory.reshape(*leading, columns // BLOCK, FP8.block_bytes)
+        count = math.ceil(columns / BLOCK)
+        blocks = memory.reshape(*leading, count, FP8.block_bytes)
         if blocks.size:
+            codes = self._codes
+            if missing := -columns % BLOCK:
+                codes = np.concatenate([codes, np.zeros((*leading, missing), np.uint8)], axis=-1)
             first, last = self._scale_rows.min(), self._scale_rows.max()
-            blocks[..., :BLOCK] = self._codes.reshape(*leading, -1, BLOCK)
+            blocks[..., :BLOCK] = codes.reshape(*leading, count, BLOCK)
             blocks.view(np.float32)[..., -1] = self._scales[first : last + 1].to_floats()[self._scale_rows - first]
-        return Weight(FP8, memory.reshape(*leading, FP8.row_bytes(columns)))
+        return Weight(FP8, memory.reshape(*leading, count * FP8.block_bytes))
 
 
 @functools.lru_cache(maxsize=32)
-def _scale_rows(shape: tuple[int, ...]) -> np.ndarray:
+def _scale_rows(shape: tuple[int, ...], rows_per_scale: int) -> np.ndarray:
     """Shared, since tens of thousands of experts have the same shape."""
     *matrices, rows = shape
-    firsts = np.arange(math.prod(matrices), dtype=np.int32) * math.ceil(rows / BLOCK)
-    return firsts.reshape(*matrices, 1) + np.arange(rows, dtype=np.int32) // BLOCK
+    firsts = np.arange(math.prod(matrices), dtype=np.int32) * math.ceil(rows / rows_per_scale)
+    return firsts.reshape(*matrices, 1) + np.arange(rows, dtype=np.int32) // rows_per_scale

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
 from ktray.errors import ModelError
 from ktray.weights.file_names import first_shard
+from ktray.weights.foreign_types import describe_type
 from ktray.weights.mapped import MappedFile
 from ktray.weights.quant import FP8, QUANT_TYPES
 from ktray.weights.tensors import Entry, Unreadable
@@ -17,7 +17,6 @@ from ktray.weights.tensors import Entry, Unreadable
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _TYPES = {t.id: t for t in QUANT_TYPES.values() if t is not FP8}
-_TYPE_NAMES = {t.value: t.name for t in gguf.GGMLQuantizationType}
 
 # A file's size bounds nothing when it is 50 GB. Each of these is several times what any real model has.
 _MAX_HEADER_BYTES = 128 << 20
@@ -49,7 +48,7 @@ def read_gguf(path: Path) -> GgufFile:
         if type_id in _TYPES:
             tensors[name] = file.weight(name, _TYPES[type_id], shape, start + offset)
         else:
-            found, known = _TYPE_NAMES.get(type_id, f"number {type_id}"), ", ".join(t.name for t in _TYPES.values())
+            found, known = describe_type(type_id), ", ".join(t.name for t in _TYPES.values())
             tensors[name] = Unreadable(f"has type {found}; ktray reads {known}, so use another quant")
     return GgufFile(metadata, tensors)
 
@@ -76,14 +75,15 @@ class _EndsInHeader(ModelError):
 class _Header:
     def __init__(self, file: MappedFile) -> None:
         self._file, self._end = file, min(len(file), _MAX_HEADER_BYTES)
+        self._bytes = np.asarray(file).data
         self._strings_left = _MAX_STRINGS
         self.offset = 0
 
     def metadata(self) -> tuple[dict[str, Any], int]:
         """And the number of tensors, whose list comes next."""
         path = self._file.path
-        if self._file[:4] != b"GGUF":
-            raise ModelError(f"{path} is not a GGUF file; it begins with {self._file[:24]!r}")
+        if self._bytes[:4] != b"GGUF":
+            raise ModelError(f"{path} is not a GGUF file; it begins with {self._bytes[:24].tobytes()!r}")
         version = self._take(8)[4:]
         if int.from_bytes(version, "big") in (2, 3):
             raise ModelError(f"{path} is a big-endian GGUF, made for IBM Z; download the ordinary, little-endian one")
@@ -131,7 +131,7 @@ class _Header:
             if self.offset > _MAX_HEADER_BYTES:
                 raise self.damaged(f"claims to be {self.offset:,} bytes long or more")
             raise _EndsInHeader(f"{self._file.path} is truncated: it ends inside its header; download it again")
-        return self._file[start : self.offset]
+        return self._bytes[start : self.offset].tobytes()
 
     def _string(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")

@@ -36,7 +36,10 @@ def read_gguf_set(path: Path) -> tuple[dict[str, Any], Tensors]:
             f"{shards[0]} announces {count} tensors, but its {len(shards)} shards hold {len(tensors)}; "
             "they are shards of different models or versions, so download them again"
         )
-    if kind := _NOT_MODELS.get(str(metadata.get("general.type"))):
+    kind = _NOT_MODELS.get(str(metadata.get("general.type")))
+    if any(".nextn." in name for name in tensors) and not any(name.startswith("blk.0.") for name in tensors):
+        kind = "a draft for multi-token prediction (MTP)"
+    if kind:
         raise ModelError(f"{path} is {kind}, not a model; give the model's own GGUF file")
     return metadata, tensors
 

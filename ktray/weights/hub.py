@@ -2,47 +2,78 @@
 
 import contextlib
 import glob
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ktray.errors import ModelError
-from ktray.weights.file_names import TOKENIZER_FILES, gguf_models, gguf_shards, holds_tokenizer, quant_name, set_name
+from ktray.weights.file_names import (
+    TOKENIZER_FILES,
+    first_shard,
+    gguf_models,
+    gguf_shards,
+    holds_tokenizer,
+    quant_name,
+    set_name,
+)
+from ktray.weights.hub_address import HubAddress
 from ktray.weights.safetensors_folder import read_config, safetensors_shards
 from ktray.weights.stand_ins import fetch_stand_ins
+
+_TOP_LEVEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".md")
 
 
 class _HubError(ModelError):
     """The hub cannot be reached, or refuses."""
 
 
-def from_hub(repository: str, quant: str, weights: bool, stand_ins: Path | None = None) -> Path:
-    """With `quant`, the first shard of that GGUF. Without, a folder.
+def from_hub(address: HubAddress, weights: bool, stand_ins: Path | None = None) -> Path:
+    """For a quant, a GGUF file or a folder within the repository, the first shard of that GGUF. Otherwise a folder.
 
     Weights that are not cached are downloaded, unless there is a folder for `stand_ins`, which have only headers.
     """
-    return _gguf(repository, quant, weights, stand_ins) if quant else _folder(repository, weights, stand_ins)
+    path = address.path
+    # Any other file at the top, such as config.json or a shard of safetensors, stands for the whole repository.
+    is_whole = not path.name or (len(path.parts) == 1 and path.suffix.lower() in _TOP_LEVEL_SUFFIXES)
+    return (_folder if is_whole and not address.quant else _gguf)(address, weights, stand_ins)
 
 
-def _gguf(repository: str, quant: str, weights: bool, stand_ins: Path | None) -> Path:
+def _gguf(address: HubAddress, weights: bool, stand_ins: Path | None) -> Path:
     def needed(first: Path) -> list[Path]:
         return gguf_shards(first) if weights else [first]
 
-    for snapshot in _snapshots(repository):
-        found = _matching(quant, gguf_models(path.relative_to(snapshot) for path in snapshot.rglob("*")))
+    for snapshot in _snapshots(address):
+        found = _selected(address, gguf_models(path.relative_to(snapshot) for path in snapshot.rglob("*")))
         if len(found) == 1 and all(path.exists() for path in needed(snapshot / found[0])):
             return snapshot / found[0]
-    models = gguf_models(_listing(repository))
-    if not models:
-        raise ModelError(f"{repository} has no GGUF model; leave out ':{quant}', or name a repository of GGUF files")
-    found = _matching(quant, models)
+    models = gguf_models(_listing(address))
+    found = _selected(address, models)
     if len(found) != 1:
-        problem = f"{len(found)} models that are {quant}" if found else f"no quant {quant}"
-        raise ModelError(f"{repository} has {problem}; after the colon, give one of {_choices(found or models)}")
+        raise _no_single_model(address, models, found)
     if stand_ins:
-        with _explained(repository):
-            fetch_stand_ins(repository, needed(found[0]), stand_ins)
+        with _explained(address):
+            fetch_stand_ins(address, needed(found[0]), stand_ins)
         return stand_ins / found[0]
-    return _download(repository, needed(found[0])) / found[0]
+    return _download(address, needed(found[0])) / found[0]
+
+
+def _selected(address: HubAddress, models: list[Path]) -> list[Path]:
+    if address.quant:
+        return _matching(address.quant, models)
+    return [model for model in models if model == first_shard(address.path) or address.path in model.parents]
+
+
+def _no_single_model(address: HubAddress, models: list[Path], found: list[Path]) -> ModelError:
+    repository, quant = address.repository, address.quant
+    if not models:
+        way_out = f"leave out ':{quant}'" if quant else "give the repository's own address for its safetensors"
+        return ModelError(f"{repository} has no GGUF model; {way_out}, or name a repository of GGUF files")
+    choices = _choices(found or models, among=models)
+    if quant:
+        problem = f"{len(found)} models that are {quant}" if found else f"no quant {quant}"
+        return ModelError(f"{repository} has {problem}; after the colon, give one of {choices}")
+    problem = f"{len(found)} models" if found else "no model"
+    return ModelError(f"{repository} has {problem} at {address.path}; write {repository}:QUANT with one of {choices}")
 
 
 def _matching(quant: str, models: list[Path]) -> list[Path]:
@@ -56,9 +87,10 @@ def _matching(quant: str, models: list[Path]) -> list[Path]:
     return exact or [model for model in models if quant.upper() in names(model)]
 
 
-def _choices(models: list[Path]) -> str:
-    quants = [quant_name(model) for model in models]
-    names = (q if q and quants.count(q) == 1 else _full_name(model) for q, model in zip(quants, models, strict=True))
+def _choices(models: list[Path], among: list[Path]) -> str:
+    """A quant's name where that is enough to tell a model from all the others, and its whole name where not."""
+    counts = Counter(map(quant_name, among))
+    names = (quant if (quant := quant_name(model)) and counts[quant] == 1 else _full_name(model) for model in models)
     return ", ".join(sorted(names))
 
 
@@ -66,43 +98,44 @@ def _full_name(model: Path) -> str:
     return str(model.parent / set_name(model))
 
 
-def _folder(repository: str, weights: bool, stand_ins: Path | None) -> Path:
-    usable = [snapshot for snapshot in _snapshots(repository) if _holds_model(snapshot, weights)]
+def _folder(address: HubAddress, weights: bool, stand_ins: Path | None) -> Path:
+    usable = [snapshot for snapshot in _snapshots(address) if _holds_model(snapshot, weights)]
     for snapshot in usable:
         # Another program may have fetched only the config, or only the weights.
         if holds_tokenizer(snapshot) and (weights or (snapshot / "tokenizer_config.json").exists()):
             return snapshot
     try:
-        return _download_folder(repository, weights, stand_ins)
+        return _download_folder(address, weights, stand_ins)
     except _HubError:
         if usable:
             return usable[0]
         raise
 
 
-def _download_folder(repository: str, weights: bool, stand_ins: Path | None) -> Path:
-    files = _listing(repository)
+def _download_folder(address: HubAddress, weights: bool, stand_ins: Path | None) -> Path:
+    repository, files = address.repository, _listing(address)
     text = [f for f in files if len(f.parts) == 1 and (f.suffix in (".json", ".jinja") or f.name in TOKENIZER_FILES)]
     if not any(file.suffix == ".safetensors" for file in files):
         if (models := gguf_models(files)) and (weights or not any(f.name in TOKENIZER_FILES for f in text)):
-            raise ModelError(f"{repository} holds GGUF files; write {repository}:QUANT with one of {_choices(models)}")
+            choices = _choices(models, among=models)
+            raise ModelError(f"{repository} holds GGUF files; write {repository}:QUANT with one of {choices}")
         if weights or not text:
             raise ModelError(f"{repository} has no safetensors or GGUF model")
     # The tokenizer comes after the other text, so a cache that has it was not interrupted before the chat template.
     tokenizers = [file for file in text if file.name in TOKENIZER_FILES]
-    folder = _download(repository, [file for file in text if file not in tokenizers])
+    folder = _download(address, [file for file in text if file not in tokenizers])
     if tokenizers:
-        _download(repository, tokenizers, folder.name)
+        _download(address, tokenizers, folder.name)
     if not weights:
         return folder
     read_config(folder)  # refuses AWQ and the like before hundreds of gigabytes are fetched
     shards = [shard.relative_to(folder) for shard in safetensors_shards(folder)]
     if not stand_ins or _holds_model(folder, weights):
-        return _download(repository, shards, folder.name)
+        return _download(address, shards, folder.name)
     for file in text:
         (stand_ins / file).symlink_to(folder / file)
-    with _explained(repository):
-        fetch_stand_ins(repository, shards, stand_ins)
+    with _explained(address):
+        fetch_stand_ins(address, shards, stand_ins)
     return stand_ins
 
 
@@ -112,43 +145,56 @@ def _holds_model(snapshot: Path, weights: bool) -> bool:
     return (snapshot / "config.json").exists() or holds_tokenizer(snapshot)
 
 
-def _snapshots(repository: str) -> list[Path]:
-    """The cached revisions, main first. Fetching one quant of an updated repository leaves the others in old ones."""
+def _snapshots(address: HubAddress) -> list[Path]:
+    """Those in the cache that may serve the address, best first.
+
+    Fetching one quant of an updated repository leaves the others in old snapshots, so those count for main too, unless
+    another branch or tag names them.
+    """
     from huggingface_hub import constants
 
-    cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+    cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{address.repository.replace('/', '--')}"
     try:
-        main = (cache / "refs/main").read_text().strip()
-        return sorted((cache / "snapshots").iterdir(), key=lambda path: (path.name != main, -path.stat().st_mtime))
+        refs = [path for path in (cache / "refs").rglob("*") if path.is_file()]
+        commits = {str(path.relative_to(cache / "refs")): path.read_text().strip() for path in refs}
+        snapshots = sorted((cache / "snapshots").iterdir(), key=lambda path: -path.stat().st_mtime)
     except OSError:
         return []
+    own = [path for path in snapshots if path.name == commits.get(address.revision, address.revision)]
+    if address.revision != "main" or "main" not in commits:
+        return own
+    return own + [path for path in snapshots if path.name not in commits.values()]
 
 
-def _listing(repository: str) -> list[Path]:
+def _listing(address: HubAddress) -> list[Path]:
     from huggingface_hub import HfApi
 
-    with _explained(repository):
-        return [Path(file.rfilename) for file in HfApi().model_info(repository).siblings or []]
+    with _explained(address):
+        files = HfApi().model_info(address.repository, revision=address.revision).siblings
+    return [Path(file.rfilename) for file in files or []]
 
 
-def _download(repository: str, files: Iterable[Path], revision: str | None = None) -> Path:
+def _download(address: HubAddress, files: Iterable[Path], commit: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = [glob.escape(str(file)) for file in files]
-    with _explained(repository):
-        return Path(str(snapshot_download(repository, allow_patterns=patterns, revision=revision)))
+    with _explained(address):
+        folder = snapshot_download(address.repository, allow_patterns=patterns, revision=commit or address.revision)
+    return Path(str(folder))
 
 
 @contextlib.contextmanager
-def _explained(repository: str) -> Iterator[None]:
-    from huggingface_hub.errors import RepositoryNotFoundError
+def _explained(address: HubAddress) -> Iterator[None]:
+    from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
     try:
         yield
-    except ModelError:
+    except (ModelError, AttributeError, ImportError, NameError, TypeError):  # all but the first are faults in code
         raise
     except Exception as error:  # the hub's client lets through those of its HTTP library, which varies
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         if isinstance(error, RepositoryNotFoundError):
             reason = "the hub has no such repository, or it is private or gated (then run `hf auth login`)"
-        raise _HubError(f"{repository} is not a local path, and cannot be downloaded: {reason}") from None
+        elif isinstance(error, RevisionNotFoundError):
+            reason = f"it has no branch, tag or commit {address.revision!r}"
+        raise _HubError(f"{address.repository} is not a local path, and cannot be downloaded: {reason}") from None

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ktray.errors import ModelError
-from ktray.settings import HUB_ID
 from ktray.weights.file_names import first_shard, gguf_models, holds_tokenizer
 from ktray.weights.hub import from_hub
+from ktray.weights.hub_address import is_hub_address, parse_hub_address
 
 _PIECE = re.compile(r"(.*\.gguf)[.-](?:part\d+of\d+|split-[a-z])")  # cut by `split`, not by `llama-gguf-split`
 
 
 def is_hub_id(model: str) -> bool:
-    """`org/name`, or `org/name:QUANT`."""
-    return bool(HUB_ID.fullmatch(model)) and not os.path.exists(model)
+    """`org/name`, `org/name:QUANT`, or an address on the hub, unless there is such a path."""
+    return is_hub_address(model) and not os.path.exists(model)
 
 
 def locate_model(model: str, weights: bool = True) -> Path:
@@ -26,8 +26,9 @@ def locate_model(model: str, weights: bool = True) -> Path:
     Without `weights`, only the config and tokenizer are fetched, and a folder need hold no more than those.
     """
     if is_hub_id(model):
-        repository, _, quant = model.partition(":")
-        return from_hub(repository, quant, weights)
+        return from_hub(parse_hub_address(model), weights)
+    if re.match(r"https?://", model):
+        raise ModelError(f"{model} is not on huggingface.co; download the model, and give its path")
     path = Path(os.path.expanduser(model)).absolute()
     if not os.path.exists(path):
         raise ModelError(
@@ -50,16 +51,15 @@ def locate_headers(model: str) -> Iterator[Path]:
     if not is_hub_id(model):
         yield locate_model(model)
         return
-    repository, _, quant = model.partition(":")
     with tempfile.TemporaryDirectory(prefix="ktray-headers-") as folder:
-        yield from_hub(repository, quant, True, Path(folder))
+        yield from_hub(parse_hub_address(model), True, Path(folder))
 
 
 def _in_folder(folder: Path, weights: bool) -> Path:
-    models = _models_in(folder)
+    models = _models_in(folder, folder)
     if not any(model.suffix == ".safetensors" for model in models):
         # GGUF repositories keep small quants at the top, and each large one in a folder.
-        models += [model for inner in _visible(folder, "*/") for model in _models_in(inner)]
+        models += [model for inner in _visible(folder, "*/") for model in _models_in(inner, folder)]
     if len(models) == 1:
         return models[0].parent if models[0].suffix == ".safetensors" else models[0]
     if not weights and ((folder / "config.json").exists() or holds_tokenizer(folder)):
@@ -74,9 +74,10 @@ def _in_folder(folder: Path, weights: bool) -> Path:
     raise ModelError(f"{folder} holds no safetensors or GGUF model" + ("" if weights else ", and no tokenizer.json"))
 
 
-def _models_in(folder: Path) -> list[Path]:
-    """One file of each."""
-    return gguf_models(_visible(folder, "*")) + _visible(folder, "*.safetensors")[:1]
+def _models_in(folder: Path, given: Path) -> list[Path]:
+    """One file of each. The name of the folder that the user has `given` says nothing about its files."""
+    ggufs = gguf_models(path.relative_to(given) for path in _visible(folder, "*"))
+    return [given / model for model in ggufs] + _visible(folder, "*.safetensors")[:1]
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:

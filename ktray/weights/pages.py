@@ -39,7 +39,7 @@ def read_in(weights: Iterable[Weight]) -> None:
                     while (left := end - reader.tell()) > 0:
                         if not reader.readinto(scratch[:left]):
                             raise ModelError(f"{file.path} has become shorter since ktray opened it")
-                    np.frombuffer(file, np.uint8)[start : end : mmap.PAGESIZE].max()
+                    np.asarray(file)[start : end : mmap.PAGESIZE].max()
         except OSError as error:
             raise ModelError(f"cannot read {file.path}: {error.strerror}") from None
 
@@ -49,7 +49,7 @@ def drop_pages(weights: Iterable[Weight]) -> None:
     for file, spans in _spans(weights).items():
         with contextlib.suppress(OSError), file.path.open("rb", buffering=0) as reader:
             for start, end in spans:
-                file.madvise(mmap.MADV_DONTNEED, start, end - start)
+                file.release_pages(start, end)
                 os.posix_fadvise(reader.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
 
 

@@ -6,8 +6,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ktray.errors import ModelError
 from ktray.weights.fp8 import Fp8Codes
 from ktray.weights.json_file import MAX_JSON_BYTES
@@ -39,10 +37,10 @@ def read_safetensors(file: MappedFile) -> dict[str, Entry]:
 
     try:
         header = json.loads(text, object_pairs_hook=without_repeats)
-        header.pop("__metadata__", None)
-        return {name: _entry(file, name, fields, 8 + length) for name, fields in header.items()}
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
-        raise ModelError(f"{file.path} has a damaged safetensors header") from None
+    except (ValueError, RecursionError):
+        raise _damaged(file) from None
+    header.pop("__metadata__", None)
+    return {name: _entry(file, name, fields, 8 + length) for name, fields in header.items()}
 
 
 def holds_safetensors_header(path: Path) -> bool:
@@ -52,13 +50,25 @@ def holds_safetensors_header(path: Path) -> bool:
     return length > MAX_JSON_BYTES or path.stat().st_size >= 8 + length
 
 
-def _entry(file: MappedFile, name: str, fields: dict[str, Any], base: int) -> Entry:
-    dtype, shape, (start, end) = fields["dtype"], fields["shape"] or [1], fields["data_offsets"]
+def _damaged(file: MappedFile) -> ModelError:
+    return ModelError(f"{file.path} has a damaged safetensors header")
+
+
+def _is_shape(sizes: list[Any]) -> bool:
+    """An empty tensor's other sizes are not bounded by the file's, so they need a limit of their own."""
+    are_sizes = len(sizes) <= 8 and all(type(size) is int and size >= 0 for size in sizes)
+    return are_sizes and math.prod(filter(None, sizes)) < 1 << 56
+
+
+def _entry(file: MappedFile, name: str, fields: Any, base: int) -> Entry:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(end)]} if _is_shape(shape):
+            shape = shape or [1]
+        case _:
+            raise _damaged(file)
     file.check_holds(name, base + end)
     if dtype != _FP8 and dtype not in _TYPES:
         return Unreadable(f"has type {dtype}; from safetensors ktray reads {', '.join(_TYPES)} and {_FP8}")
-    if len(shape) > 8 or min(shape) < 0:  # also raises for what is no number, before it can be multiplied
-        raise ValueError(shape)
     size = math.prod(shape) * (1 if dtype == _FP8 else _TYPES[dtype].block_bytes)
     if start < 0 or end - start != size:
         raise ModelError(
@@ -66,5 +76,5 @@ def _entry(file: MappedFile, name: str, fields: dict[str, Any], base: int) -> En
             f"but lies from {start:,} to {end:,}; the header is damaged"
         )
     if dtype == _FP8:
-        return Fp8Codes(np.ndarray(shape, np.uint8, file, base + start))
+        return Fp8Codes(file.view(shape, base + start))
     return file.weight(name, _TYPES[dtype], shape, base + start)

@@ -4,10 +4,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ktray.errors import ModelError
-from ktray.weights.fp8 import BLOCK
 from ktray.weights.impostors import refuse_missing
 from ktray.weights.json_file import read_json
 from ktray.weights.mapped import MappedFile
+from ktray.weights.quantization_config import check_quantization
 from ktray.weights.safetensors_file import read_safetensors
 from ktray.weights.tensors import Absent, Tensors
 
@@ -18,15 +18,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     """Refuses a model that is quantised in a way that ktray does not read."""
     path = folder / "config.json"
     config = read_json(path)
-    if quantisation := config.get("quantization_config"):
-        fields = quantisation if isinstance(quantisation, dict) else {}
-        method, block = fields.get("quant_method"), fields.get("weight_block_size")
-        if method != "fp8" or block != [BLOCK, BLOCK]:
-            found = f"weight_block_size {block}" if method == "fp8" else f"quant_method {method!r}"
-            raise ModelError(
-                f"{path} has a quantization_config with {found}; of quantised safetensors ktray reads only "
-                f"fp8 in blocks of {BLOCK} x {BLOCK}, so use a GGUF of this model"
-            )
+    check_quantization(path, config)
     return config
 
 

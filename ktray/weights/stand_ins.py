@@ -6,22 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ktray.weights.gguf_file import holds_gguf_header
+from ktray.weights.hub_address import HubAddress
 from ktray.weights.safetensors_file import holds_safetensors_header
 
 _PIECE_BYTES = 256 << 10
 
 
-def fetch_stand_ins(repository: str, files: Iterable[Path], folder: Path) -> None:
+def fetch_stand_ins(address: HubAddress, files: Iterable[Path], folder: Path) -> None:
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda file: _fetch(repository, file, folder / file), files))
+        list(pool.map(lambda file: _fetch(address, file, folder / file), files))
 
 
-def _fetch(repository: str, file: Path, path: Path) -> None:
+def _fetch(address: HubAddress, file: Path, path: Path) -> None:
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
     holds_header = holds_safetensors_header if file.suffix == ".safetensors" else holds_gguf_header
-    url, headers = hf_hub_url(repository, str(file)), build_hf_headers() | {"Accept-Encoding": "identity"}
+    url = hf_hub_url(address.repository, str(file), revision=address.revision)
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
     path.parent.mkdir(parents=True, exist_ok=True)
     with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
         hf_raise_for_status(response)

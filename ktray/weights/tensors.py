@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ktray.errors import ModelError
-from ktray.weights.fp8 import BlockScaledWeight, Fp8Codes
+from ktray.weights.fp8 import SCALE_SUFFIXES, Fp8Codes
 from ktray.weights.weight import Weight
 
 
@@ -46,18 +46,22 @@ class Tensors(Mapping[str, Weight]):
         if isinstance(entry, Unreadable):
             reason = entry.reason
         else:
-            scales = self._entries.get(f"{name}_scale_inv")
+            scales = self._entries.get(self._scales_name(name))
             if not isinstance(scales, Weight):
-                reason = f"is FP8, but there is no {name}_scale_inv in F32, BF16 or F16 to scale its blocks"
+                reason = f"is FP8, but there is no {name}_scale_inv or {name}_scale in F32, BF16 or F16 to scale it"
             elif not (reason := entry.objection_to(scales)):
-                return BlockScaledWeight.of(entry, scales)
+                return entry.scaled_by(scales)
         raise ModelError(f"{self._paths[name]}: tensor {name} {reason}")
 
     def stored_names(self) -> list[str]:
         """Of the tensors that the files hold. FP8 scales count as a part of their weight."""
         entries = self._entries.items()
-        scales = {f"{name}_scale_inv" for name, entry in entries if isinstance(entry, Fp8Codes)}
+        scales = {self._scales_name(name) for name, entry in entries if isinstance(entry, Fp8Codes)}
         return [name for name, entry in entries if name not in scales and not isinstance(entry, Absent)]
+
+    def _scales_name(self, name: str) -> str:
+        """Empty if the tensor has no scales."""
+        return next((name + suffix for suffix in SCALE_SUFFIXES if name + suffix in self._entries), "")
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

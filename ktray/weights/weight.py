@@ -1,5 +1,6 @@
 """A tensor as a file stores it."""
 
+import functools
 from dataclasses import dataclass
 
 import gguf
@@ -73,6 +74,19 @@ class Weight:
             blocks = data.reshape(-1, FP8.block_bytes)
             return (_e4m3_values()[blocks[:, : FP8.block_size]] * blocks.view(np.float32)[:, -1:]).reshape(self.shape)
         return np.array(gguf.dequantize(data, gguf.GGMLQuantizationType(self.type.id)))
+
+
+class CopiedWeight(Weight):
+    """A weight that kernels cannot read as its file stores it. A subclass defines `copy_to`, `nbytes` and `shape`."""
+
+    @functools.cached_property
+    def data(self) -> np.ndarray:
+        """A copy, which lives as long as this object."""
+        return self.copy_to(np.empty(self.nbytes, np.uint8)).data
+
+    @property
+    def usable_in_place(self) -> bool:
+        return False
 
 
 def _e4m3_values() -> np.ndarray:

@@ -13,21 +13,27 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # name -> file -> bytes
+        self.branches = {}  # name -> branch other than main -> file -> bytes
         self.requests = []
         self.downloads = []
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path = unquote(urlsplit(self.path).path)
+        path = urlsplit(self.path).path
         self.server.requests.append(path)
         repository, rest = re.fullmatch(r"(?:/api/models)?/([^/]*/?[^/]*)(.*)", path).groups()
         files = self.server.repositories.get(repository)
         if files is None:
             return self._answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        commit = _digest(b"".join(name.encode() + content for name, content in files.items()))
+        branches = {"main": files} | self.server.branches.get(repository, {})
+        revision = unquote(rest.split("/")[2]) if rest else "main"
+        files = branches.get(revision) or {_commit(files): files for files in branches.values()}.get(revision)
+        if files is None:
+            return self._answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        commit = _commit(files)
         if rest.startswith("/resolve/"):
-            name = rest.split("/", 3)[3]
+            name = unquote(rest.split("/", 3)[3])
             if self.command == "GET":
                 self.server.downloads.append(name)
             return self._answer(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[name])}"'})
@@ -50,6 +56,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def _commit(files):
+    return _digest(b"".join(name.encode() + content for name, content in files.items()))
 
 
 def _digest(content):

@@ -13,7 +13,7 @@ import pytest
 
 from ktray.errors import ModelError
 from ktray.weights.checkpoint import open_checkpoint
-from tests.weights.files import FP8_CONFIG, numbered_tensors, quantise_fp8, write_folder, write_gguf
+from tests.weights.files import FP8_CONFIG, compressed_tensors, numbered_tensors, quantise_fp8, write_folder, write_gguf
 
 INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00002.safetensors"
 
@@ -111,7 +111,7 @@ def test_an_unknown_type_matters_only_when_its_tensor_is_used(tmp_path):
     (file,) = write_gguf(tmp_path / "m.gguf", tensors, types={"odd": gguf.GGMLQuantizationType.TQ1_0})
     for path, kind in ((file, "TQ1_0"), (write_folder(tmp_path / "model", tensors), "U8")):
         assert open_checkpoint(path).tensors["t0"].shape == (2, 32)
-        with pytest.raises(ModelError, match=f"tensor odd has type {kind}; .*ktray reads .*BF16"):
+        with pytest.raises(ModelError, match=f"tensor odd has type {kind}.*; .*ktray reads .*BF16"):
             open_checkpoint(path).tensors.get("odd")
 
 
@@ -123,6 +123,29 @@ def test_a_tensor_listed_twice(tmp_path, folder):
     refused(folder, "lists t1 twice")
     shutil.copy(min(folder.glob("*.safetensors")), folder / SHARD)
     refused(folder, "tensor t0 is in both")
+
+
+@pytest.mark.parametrize(
+    ("number", "described"),
+    [
+        (40, "NVFP4, from llama.cpp"),
+        (43, "F8_E4M3, from llama.cpp"),
+        (31, "Q4_0_4_4, from old versions of llama.cpp"),
+        (141, "IQ6_K, from ik_llama.cpp"),
+        (158, "IQ1_KT, from ik_llama.cpp"),
+        (223, "IQ4_XS_R8, from ik_llama.cpp"),
+        (338, "IQ3_K_R4, from ik_llama.cpp"),
+        (900, "number 900, which is from a fork"),
+    ],
+)
+def test_a_type_that_ktray_lacks_is_named_with_its_origin(tmp_path, number, described):
+    (tmp_path / "m.gguf").write_bytes(header(1, 0) + string(b"t") + struct.pack("<IQIQ", 1, 256, number, 0))
+    refused(tmp_path / "m.gguf", f"tensor t has type {described}.*; ktray reads F32")
+
+
+def test_a_draft_for_multi_token_prediction_is_no_model(tmp_path):
+    tensors = dict.fromkeys(("token_embd.weight", "blk.46.nextn.eh_proj.weight"), np.ones((2, 32), np.float32))
+    refused(write_gguf(tmp_path / "m.gguf", tensors)[0], r"is a draft for multi-token prediction \(MTP\), not a model")
 
 
 ARRAY = header(0, 1) + string(b"k") + struct.pack("<I", 9)
@@ -167,6 +190,7 @@ def entry(shape, offsets):
         (entry([2, 32], [0, 128]), r"of shape \(2, 32\) needs 256 bytes, but lies from 0 to 128"),
         (entry([2], [-8, 0]), "lies from -8 to 0"),
         (entry([10**12, "x"], [0, 8]), "damaged safetensors header"),
+        (entry([0, 10**30], [0, 0]), "damaged safetensors header"),
         (entry([-1, -2], [0, 8]), "damaged safetensors header"),
         (entry([2], [0, 8]), f"{SHARD}: tensor t3 is not there, though {INDEX} says so"),
     ],
@@ -218,7 +242,14 @@ def test_two_safetensors_models_in_one_folder(folder):
     [
         ({"quant_method": "awq", "bits": 4}, "quant_method 'awq'.*use a GGUF"),
         ({"quant_method": "gptq"}, "quant_method 'gptq'"),
-        ({"quant_method": "fp8"}, "weight_block_size None"),
+        ("fp8", "no quant_method"),
+        (compressed_tensors("group", type="int", num_bits=4), "4-bit int weights"),
+        (compressed_tensors("channel", type="int"), "8-bit int weights"),
+        (compressed_tensors("tensor_group", num_bits=4), "4-bit float weights"),
+        (compressed_tensors("group", group_size=32), "scales for each group of 32"),
+        (compressed_tensors("block", block_structure=[64, 64]), r"scales for each block of \[64, 64\]"),
+        (compressed_tensors("channel") | {"transform_config": {"config_groups": {}}}, "rotates the weights"),
+        (compressed_tensors("channel") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (FP8_CONFIG | {"weight_block_size": [64, 64]}, r"weight_block_size \[64, 64\]"),
     ],
 )

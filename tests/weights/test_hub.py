@@ -7,6 +7,7 @@ import threading
 import uuid
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from tests.weights.outline import outline
 
 Q4 = [f"Q4_K_M/m-Q4_K_M-0000{i}-of-00002.gguf" for i in (1, 2)]
 OTHERS = ["m-UD-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-Q8_0.gguf", "m-big-Q8_0.gguf", "m [1]-F16.gguf", "mmproj-F16.gguf"]
+SITE = "https://huggingface.co/"
 TEXT = ["chat_template.jinja", "config.json", "model.safetensors.index.json", "tiktoken.model", "tokenizer_config.json"]
 
 
@@ -43,13 +45,13 @@ class Repository:
         self.files |= {name: name.encode() for name in extra}
         self.hub.repositories[self.name] = self.files
 
-    def locate(self, suffix="", weights=True):
+    def locate(self, suffix="", weights=True, host=""):
         self.hub.requests.clear()
         self.hub.downloads.clear()
-        return self._process.submit(locate_model, self.name + suffix, weights).result()
+        return self._process.submit(locate_model, host + self.name + suffix, weights).result()
 
-    def outline(self, suffix=""):
-        return self._process.submit(outline, self.name + suffix).result()
+    def outline(self, suffix="", host=""):
+        return self._process.submit(outline, host + self.name + suffix).result()
 
     @property
     def downloaded(self):
@@ -59,7 +61,9 @@ class Repository:
 @pytest.fixture
 def ggufs(client, tmp_path):
     write_gguf(tmp_path / "Q4_K_M/m-Q4_K_M.gguf", split_max_tensors=3)
-    return Repository(client, tmp_path, [*OTHERS, "imatrix_unsloth.gguf", "config.json", "README.md"])
+    return Repository(
+        client, tmp_path, [*OTHERS, "mtp-m-Q4_K_M.gguf", "imatrix_unsloth.gguf", "config.json", "README.md"]
+    )
 
 
 @pytest.fixture
@@ -163,3 +167,73 @@ def test_a_plan_fetches_headers_and_leaves_the_weights(client, tmp_path, suffix)
     whole = repository.locate(suffix)
     path, found = repository.outline(suffix)
     assert (path, found["a"]) == (whole, ((1024, 1024), 1.0))
+
+
+@pytest.mark.parametrize(
+    ("host", "suffix"),
+    [
+        ("hf.co/", ":Q4_K_M"),
+        ("https://www.huggingface.co/", ":q4_k_m"),
+        (SITE, "/tree/main/Q4_K_M/"),
+        (SITE, f"/blob/main/{Q4[1]}"),
+        (SITE, f"/resolve/main/{Q4[0]}?download=true"),
+        (SITE, f"?show_file_info={quote(Q4[0], safe='')}"),
+    ],
+)
+def test_an_address_selects_a_gguf_as_its_id_does(ggufs, host, suffix):
+    path = ggufs.locate(suffix, host=host)
+    assert ggufs.downloaded == Q4
+    assert ggufs.locate(suffix, host=host) == path
+    assert not ggufs.hub.requests
+    assert ggufs.locate(":Q4_K_M") == path
+
+
+def test_a_files_address_may_be_percent_encoded(ggufs):
+    assert ggufs.locate("/blob/main/m%20%5B1%5D-F16.gguf", host=SITE).name == "m [1]-F16.gguf"
+
+
+def test_an_address_selects_safetensors_as_their_id_does(safetensors):
+    folder = safetensors.locate(host="hf.co/")
+    for suffix in ("/", "#usage", "/tree/main", "/blob/main/config.json", "/resolve/main/model-00002.safetensors"):
+        assert safetensors.locate(suffix, host=SITE) == folder
+    assert safetensors.locate() == folder
+
+
+@pytest.mark.parametrize(("branch", "spelt"), [("v2", "v2"), ("refs/pr/7", "refs%2Fpr%2F7")])
+@pytest.mark.parametrize("file", ["", "/m-F32.gguf"])
+def test_an_address_on_another_branch_gets_that_branch_and_leaves_main_alone(client, tmp_path, branch, spelt, file):
+    def repository_with(name):
+        folder, tensors = tmp_path / name, {name: np.ones((2, 32), np.float32)}
+        if file:
+            write_gguf(folder / file[1:], tensors)
+        else:
+            write_folder(folder, tensors, shards=1)
+        return Repository(client, folder, ["tokenizer.json", "m-Q8_0.gguf"])
+
+    repository = repository_with("old")
+    repository.hub.branches[repository.name] = {branch: repository_with("new").files}
+    repository.locate(":Q8_0")
+    other = f"/blob/{spelt}{file}"
+    assert [*repository.outline(other, SITE)[1]] == ["new"]
+    assert [*open_checkpoint(repository.locate(other, host=SITE)).tensors] == ["new"]
+    assert [*open_checkpoint(repository.locate(f"/blob/main{file}", host=SITE)).tensors] == ["old"]
+    assert [*open_checkpoint(repository.locate(other, host=SITE)).tensors] == ["new"]
+    assert not repository.hub.requests
+
+
+@pytest.mark.parametrize(
+    ("host", "suffix", "cause"),
+    [
+        (SITE, "/tree/main", "holds GGUF files; write org/.*:QUANT with one of F16, Q4_K_M"),
+        (SITE, "/tree/main/Q5_K_M", "has no model at Q5_K_M; write org/.*:QUANT with one of F16, Q4_K_M"),
+        (SITE, "/blob/main/mmproj-F16.gguf", "has no model at mmproj-F16.gguf"),
+        (SITE, "/tree/absent/Q4_K_M", "it has no branch, tag or commit 'absent'"),
+        (SITE, "/discussions/3", "is not the address of a model"),
+        (f"{SITE}datasets/", "", "is not the address of a model"),
+        ("https://models.example/", "", "is not on huggingface.co; download the model"),
+    ],
+)
+def test_an_address_that_selects_no_single_model(ggufs, host, suffix, cause):
+    with pytest.raises(ModelError, match=cause):
+        ggufs.locate(suffix, host=host)
+    assert not ggufs.downloaded

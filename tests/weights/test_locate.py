@@ -1,5 +1,7 @@
 """What a path selects."""
 
+import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from ktray.weights.checkpoint import open_checkpoint
 from ktray.weights.file_names import gguf_models, quant_name
 from ktray.weights.gguf_file import read_gguf_metadata
 from ktray.weights.locate import is_hub_id, locate_model, unambiguous
+from ktray.weights.pages import loading
 from tests.support.pipeline import Pipeline
 from tests.support.tiny import tiny_model
 from tests.weights.files import numbered_tensors, split_gguf, write_folder, write_gguf
@@ -26,6 +29,40 @@ def test_any_shard_or_its_folder_selects_the_whole_set(tmp_path, small_first_sha
         checkpoint = open_checkpoint(shard)
         assert checkpoint.metadata["general.name"] == read_gguf_metadata(shard)["general.name"] == "small"
         np.testing.assert_equal({name: w.to_floats() for name, w in checkpoint.tensors.items()}, numbered_tensors())
+
+
+@pytest.mark.parametrize(
+    "companion", ["mtp-m-Q8_0.gguf", "MTP/m-Q8_0.gguf", "dflash-m-F16.gguf", "eagle3-m.gguf", "mmproj/m-F16.gguf"]
+)
+def test_a_draft_or_a_projector_beside_the_model_is_passed_over(tmp_path, companion):
+    folder = tmp_path / "mtp"
+    (model,) = write_gguf(folder / "m-MTP-Q8_0.gguf")
+    write_gguf(folder / companion)
+    assert locate_model(str(folder)) == model
+
+
+def test_a_model_may_have_more_shards_than_a_process_may_have_open_files(tmp_path):
+    tensors, limits = numbered_tensors(1100), resource.getrlimit(resource.RLIMIT_NOFILE)
+    for index, (name, values) in enumerate(tensors.items()):
+        shard = {"split.no": index, "split.count": 1100, "split.tensors.count": 1100}
+        write_gguf(tmp_path / f"m-{index + 1:05}-of-01100.gguf", {name: values}, numbers=shard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 1024, limits[1]))
+    try:
+        weights = dict(open_checkpoint(locate_model(str(tmp_path))).tensors)
+        with loading(weights.values(), copies_all=True):
+            np.testing.assert_equal({name: weight.to_floats() for name, weight in weights.items()}, tensors)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_file_stays_mapped_exactly_as_long_as_a_view_of_it_lives(tmp_path):
+    (path,) = write_gguf(tmp_path / "m.gguf")
+    view = open_checkpoint(path).tensors["t3"][1:]
+    assert str(path) in Path("/proc/self/maps").read_text()
+    assert not view.data.flags.writeable
+    assert (view.to_floats() == 3).all()
+    del view
+    assert str(path) not in Path("/proc/self/maps").read_text()
 
 
 def test_a_split_model_gives_the_logits_of_the_whole_file(tmp_path):
