@@ -100,14 +100,22 @@ class CudaMailboxes:
         """Begins a call from the host, and returns the ids, which are valid until `post`."""
         tokens = len(x)
         self._tensors[0]["ids"][:tokens].copy_(ids, non_blocking=True)
-        for slots in self._tensors:
-            slots["x"][:tokens].copy_(x, non_blocking=True)
-            slots["weights"][:tokens].copy_(weights, non_blocking=True)
+        if self._pinned:
+            self._copy_inputs(x, weights)
         self._copied.record()
         if meanwhile:
             meanwhile()
         self._copied.synchronize()
         return self.mailboxes[0].arrays["ids"][:tokens]
+
+    def complete_inputs(self, x: Tensor, weights: Tensor) -> None:
+        """Goes between `fetch` and `post`.
+
+        A copy to memory that is not pinned is slow and blocks, so `fetch` leaves it until the shards have work.
+        """
+        if not self._pinned:
+            self._copy_inputs(x, weights)
+            self._wait_for_gpu()
 
     def post(self, layer: int, ids: np.ndarray) -> None:
         """The shards pass over an id of -1."""
@@ -129,6 +137,11 @@ class CudaMailboxes:
         """The GPU must be done with the mailboxes before they are released."""
         self._wait_for_gpu()
         self._unregister()
+
+    def _copy_inputs(self, x: Tensor, weights: Tensor) -> None:
+        for slots in self._tensors:
+            slots["x"][: len(x)].copy_(x, non_blocking=True)
+            slots["weights"][: len(x)].copy_(weights, non_blocking=True)
 
     def _wait_for_gpu(self) -> None:
         self._finished.record()

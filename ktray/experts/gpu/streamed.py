@@ -70,6 +70,7 @@ class StreamedCalls:
         if len(for_shards):
             kept = np.full(len(slots), -1, np.int32)
             kept[for_shards] = for_shards
+            self._shards.complete_inputs(x, weights)
             self._shards.post(layer.number, kept[chosen])
 
         servers[:] = np.where(cached, Server.CACHE, Server.LINK) * (counts > 0)
