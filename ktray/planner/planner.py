@@ -8,6 +8,7 @@ from ktray.models.model import Model
 from ktray.planner.checks import check_settings
 from ktray.planner.cluster import Cluster
 from ktray.planner.fitting import Fitter, least_pages
+from ktray.planner.fp8_keys import check_fp8_keys
 from ktray.planner.hardware import Hardware
 from ktray.planner.memory import Memory, measure_plan
 from ktray.planner.notes import notes_on
@@ -35,6 +36,8 @@ class Planner:
 
     def plan(self, settings: Settings) -> DeploymentPlan:
         check_settings(settings, self.model.spec)
+        if settings.kv_dtype == "fp8":
+            check_fp8_keys(self.model)
         fitter, plan = self._search(settings)
         plan = fitter.with_larger_chunks(plan)
         plan = replace(plan, notes=(*plan.notes, *notes_on(plan, self.cluster)))
