@@ -54,7 +54,7 @@ CMD ["--help"]
 
 FROM runtime AS cuda
 ARG TORCH
-# GPU kernels are compiled at the first start, for the card at hand. nvcc comes from a wheel, and needs g++.
+# GPU kernels are compiled at the first start, for the card at hand. On Hopper, the nvcc from a wheel needs g++.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ \
