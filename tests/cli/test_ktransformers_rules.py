@@ -205,6 +205,8 @@ def test_files_are_read_as_people_save_them(load, content):
         ('name: "experts', 'name:\xa0"experts', "line 9 has a no-break space"),
         ('"cpu"', '"gpu0"', "'gpu0' is not a device"),
         ("20: ", "- ", "`transfer_map` needs lines such as"),
+        ('- match:\n    name: "experts', '  match:\n    name: "experts', "line 8: the key `match` .* line 2; begin"),
+        ('  20: "cuda:1"', '  20: "cuda:1"\n        20: "cuda:2"', "line 22: the key `20` .* line 21; keep one"),
         (TWO_GPUS, "", "must hold a list of rules"),
     ],
     ids=lambda value: value[:20],

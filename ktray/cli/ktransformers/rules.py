@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ktray.errors import KtrayError
+from ktray.planner.yaml_file import read_yaml
 
 _DEVICE = re.compile(r"(cpu|cuda|hip|musa|mps|npu|xpu)(:\d{1,3})?")
 _PLACING_KWARGS = ("generate_device", "transfer_map")
@@ -26,17 +25,7 @@ class Rule:
 
 
 def read_rules(path: Path) -> list[Rule]:
-    try:
-        text = path.read_bytes()  # PyYAML tells the encoding from a byte order mark
-        tree, entries = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except OSError as error:
-        raise KtrayError(f"cannot read the rule file {path}: {error.strerror}") from None
-    except yaml.reader.ReaderError as error:
-        raise KtrayError(f"{path} is not text at byte {error.position}; save it as UTF-8") from None
-    except yaml.MarkedYAMLError as error:
-        raise KtrayError(f"{path}, {_explain(error)}{_no_break_hint(text)}") from None
-    except (ValueError, RecursionError) as error:
-        raise KtrayError(f"{path} is not valid YAML: {error}") from None
+    entries, tree, hint = read_yaml(path, "rule file")
     if not isinstance(entries, list) or not entries:
         raise KtrayError(f"{path} must hold a list of rules, each of which begins with `- match:`")
 
@@ -46,24 +35,8 @@ def read_rules(path: Path) -> list[Rule]:
             rules.append(_rule(entry))
         except ValueError as error:
             line = node.start_mark.line + 1
-            raise KtrayError(f"{path}, the rule at line {line}: {error}{_no_break_hint(text)}") from None
+            raise KtrayError(f"{path}, the rule at line {line}: {error}{hint}") from None
     return rules
-
-
-def _explain(error: yaml.MarkedYAMLError) -> str:
-    problem, mark = str(error.problem), error.problem_mark
-    if "'\\t'" in problem:
-        problem = "YAML allows no tab here; use spaces"
-    elif "escape character" in problem:
-        problem += "; between double quotes, write each backslash twice"
-    return f"line {mark.line + 1 if mark else 1}: {problem}"
-
-
-def _no_break_hint(text: bytes) -> str:
-    """Rules copied from a web page may have them, and they look like any other space."""
-    before, found, _ = text.partition("\N{NO-BREAK SPACE}".encode())
-    line = before.count(b"\n") + 1
-    return f" (line {line} has a no-break space, which YAML does not take for a space)" if found else ""
 
 
 def _rule(entry: object) -> Rule:
