@@ -19,7 +19,7 @@ from ktray.errors import KtrayError, format_bytes
 from ktray.models.model import Model
 from ktray.planner.hardware import Hardware, probe_hardware
 from ktray.planner.hardware_file import read_hardware
-from ktray.planner.planner import DoesNotFit, Planner
+from ktray.planner.planner import DoesNotFit, Planner, hosts_for
 from ktray.planner.report import describe
 from ktray.settings import Settings, format_ranges
 from ktray.weights.locate import locate_headers
@@ -65,7 +65,7 @@ def _nodes_at(address: str, settings: Settings) -> list[Hardware]:
 def _show_plan(settings: Settings, hosts: Sequence[Hardware], as_json: bool) -> None:
     """A plan that does not fit is shown as well, before its refusal is raised."""
     with locate_headers(settings.model) as path:
-        planner = Planner(Model(path, settings.rope_scaling), *hosts)
+        planner = Planner(Model(path, settings.rope_scaling), *hosts_for(settings, hosts))
         load_codec(path, settings)  # so that what `serve` would refuse is refused here
     show = _print_json if as_json else _print_table
     try:

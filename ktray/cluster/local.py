@@ -6,8 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray._private.ray_constants import OBJECT_STORE_MINIMUM_MEMORY_BYTES
 
 from ktray.errors import KtrayError
+from ktray.planner.hardware import free_shm_bytes
+
+# Ray would keep an idle Python process for each hardware thread. ktray's few actors each start a process anyway.
+_NO_IDLE_WORKERS = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
 
 
 def start_ray(home: Path, object_store_bytes: int, verbose: bool = False, **resources: Any) -> None:
@@ -16,7 +21,10 @@ def start_ray(home: Path, object_store_bytes: int, verbose: bool = False, **reso
         raise RuntimeError("Ray would call cloud-metadata addresses: apply embedded_environment() first")
     ray.init(
         "local",
-        object_store_memory=object_store_bytes,
+        # Ray cuts a store down to the room in its folder, so one that is below Ray's minimum still fits /dev/shm.
+        object_store_memory=max(object_store_bytes, OBJECT_STORE_MINIMUM_MEMORY_BYTES),
+        _plasma_directory="/dev/shm" if object_store_bytes <= free_shm_bytes() else str(home),
+        _system_config=_NO_IDLE_WORKERS,
         include_dashboard=False,
         _node_ip_address="127.0.0.1",
         **_logging(verbose),

@@ -30,18 +30,25 @@ class Offer:
     memory: float  # in Ray's units, which are less than the node has
 
     def cut(self, whole: Hardware) -> Hardware:
-        """Which GPUs Ray will hand out is not known yet, so the emptiest stand in."""
+        """Which GPUs Ray will hand out is not known yet, so the emptiest stand in.
+
+        Unusable cards stay in the list, for the plan to say why it leaves them out.
+        """
         usable = whole.cpu_quota or len(whole.cpus)
         cpus = max(1, min(int(self.cpus), usable // self.sharers))
-        emptiest = sorted(whole.gpus, key=lambda gpu: -gpu.free_bytes)[: self.gpus]
+        if whole.usable_gpus and not self.gpus:
+            whole = whole.without_gpus()
+        emptiest = sorted(whole.usable_gpus, key=lambda gpu: -gpu.free_bytes)[: self.gpus]
+        store = min(int(self.total["object_store_memory"]), whole.object_store_bytes or math.inf)
         return replace(
             whole,
             name=self.name,
             role=self.role,
-            gpus=tuple(gpu for gpu in whole.gpus if gpu in emptiest),
+            gpus=tuple(gpu for gpu in whole.gpus if gpu in emptiest or not gpu.is_supported),
             cpu_quota=cpus if cpus < usable else whole.cpu_quota,
+            core_share=max(1, len(whole.cpus - whole.second_threads) // self.sharers),
             memory_bytes=int(whole.memory_bytes * (self.memory / self.total["memory"])),
-            object_store_bytes=int(self.total["object_store_memory"]) // self.sharers,
+            object_store_bytes=int(store) // self.sharers,
         )
 
     def bundle(self, settings: Settings, has_stages: bool, share_of_memory: float) -> dict[str, float]:

@@ -2,11 +2,13 @@
 
 import asyncio
 import random
+import re
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
@@ -29,6 +31,7 @@ _RESERVATION_SECONDS = 10  # the resources were free a moment ago, so another re
 _RETRY_SECONDS = 3
 _PROBE_SECONDS = 180
 _EXIT_SECONDS = 30  # that a replica takes to go once it has drained
+_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "hugetlbfs")
 
 
 @dataclass
@@ -117,9 +120,22 @@ async def _survey(settings: Settings, replicas: int, idle: bool = False) -> tupl
 
 async def _probe(agent: Member, model: str) -> Hardware:
     try:
-        return await asyncio.wait_for(agent.call("probe", model), _PROBE_SECONDS)
+        async with asyncio.timeout(_PROBE_SECONDS):
+            return await agent.call("__ray_call__", _with_object_store, await agent.call("probe", model))
     except TimeoutError:
         raise UnavailableError(f"a look at the hardware and at {model} took over {_PROBE_SECONDS} s") from None
+
+
+def _with_object_store(_: NodeActor, hardware: Hardware) -> Hardware:
+    """Runs in the agent, which has the store mapped. Ray tells neither where that is, nor that it was cut down."""
+    store = re.search(r"^(\w+)-(\w+) .*? (/.*)/plasma\w+ \(deleted\)$", Path("/proc/self/maps").read_text(), re.M)
+    if not store:
+        return hardware
+    file_systems = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    folder = Path(store[3])
+    kind = next((file_systems[parent] for parent in (folder, *folder.parents) if parent in file_systems), None)
+    size = int(store[2], 16) - int(store[1], 16)
+    return replace(hardware, object_store_bytes=size, object_store_on_disk=kind not in _MEMORY_FILE_SYSTEMS)
 
 
 async def _place_now(settings: Settings, replicas: int, report: Reporter) -> Placement:

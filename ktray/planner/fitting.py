@@ -13,6 +13,7 @@ from ktray.models.spec import ModelSpec
 from ktray.planner.cluster import Cluster
 from ktray.planner.layout import lay_out
 from ktray.planner.memory import measure_plan
+from ktray.planner.object_store import short_store, smaller_chunks_note
 from ktray.planner.plan import DeploymentPlan
 from ktray.planner.spare import spare_bytes, spend_spare
 from ktray.planner.teams import Team
@@ -68,12 +69,20 @@ class Fitter:
         """A GPU reads a layer's experts, over its link or from its own memory, once for all of a chunk's tokens."""
         settings = plan.settings
         all_remote = plan.shards and plan.remote_layers == plan.host_expert_layers
+        too_large = None  # the largest plan that only the object store rules out
         for size in _LARGER_CHUNKS if plan.distinct_gpus and not settings.chunk_size and not all_remote else ():
             with contextlib.suppress(PlanError):
                 changes = {"chunk_size": size, "gpu_expert_layers": format_ranges(plan.gpu_expert_layers) or None}
                 larger = self._lay_out(settings.model_copy(update=changes), plan.pages)
-                if self._affords(larger, plan):
-                    return replace(larger, settings=settings, notes=plan.notes)
+                larger = replace(larger, object_store_limit=plan.object_store_limit)
+                if not self._affords(larger, plan):
+                    continue
+                if not short_store(larger, self.cluster):
+                    plan = replace(larger, settings=settings, notes=plan.notes)
+                    break
+                too_large = too_large or larger
+        if too_large and too_large.max_tokens > plan.max_tokens:
+            return replace(plan, notes=(*plan.notes, smaller_chunks_note(too_large, plan.max_tokens, self.cluster)))
         return plan
 
     def _affords(self, larger: DeploymentPlan, plan: DeploymentPlan) -> bool:
@@ -81,9 +90,6 @@ class Fitter:
             return False
         before, memory = (measure_plan(each, *self.cluster) for each in (plan, larger))
         if not memory.fits or len(larger.remote_layers) > len(plan.remote_layers):
-            return False
-        stores = (host.object_store_bytes or math.inf for host in self.cluster.named(plan.hosts))
-        if any(larger.object_store_bytes_on(host) > store for host, store in enumerate(stores)):
             return False
         if not plan.shards and any(spare_bytes(gpu) < 0 for gpu in memory.gpus):
             return False

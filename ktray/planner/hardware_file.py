@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ktray.errors import PlanError
 from ktray.planner.cluster import Cluster
-from ktray.planner.hardware import Gpu, Hardware, Network, Role
+from ktray.planner.gpu import Gpu, capability_problem, driver_problem
+from ktray.planner.gpu_names import problem_by_name
+from ktray.planner.hardware import Hardware, Network, Role
+from ktray.planner.yaml_file import read_yaml
 from ktray.settings import explain_problems, parse_size
 
 _DRIVER_SHARE = 0.02  # of a card's memory, which no program gets
@@ -41,6 +43,12 @@ def _seconds(text: Any) -> float:
     return float(match[1]) * (1e-3 if match[2] == "ms" else 1e-6)
 
 
+def _driver_version(text: Any) -> str:
+    if not re.fullmatch(r"\d{3,4}(\.\d+)*", str(text).strip()):
+        raise ValueError("it must be the version of NVIDIA's driver as nvidia-smi shows it, such as 580.65.06")
+    return str(text).strip()
+
+
 _Memory = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 _Bandwidth = Annotated[float, BeforeValidator(_bandwidth), Field(gt=0)]
 
@@ -54,6 +62,7 @@ class _Gpus(_Section):
     count: int = Field(1, ge=1, le=64)
     memory: _Memory
     bandwidth: _Bandwidth | None = None
+    compute_capability: float | None = Field(None, ge=1, lt=30)  # which refuses 61 and 86, written without the point
 
 
 class _Machine(_Section):
@@ -63,6 +72,7 @@ class _Machine(_Section):
     bandwidth: _Bandwidth | None = None
     pinnable_memory: _Memory | None = None
     gpus: list[_Gpus] | None = None
+    driver: Annotated[str, BeforeValidator(_driver_version)] | None = None
 
 
 class _Nodes(_Machine):
@@ -82,14 +92,9 @@ class _Cluster(_Section):
 
 
 def read_hardware(path: Path) -> Cluster:
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise PlanError(f"cannot read {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise PlanError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    content, _, hint = read_yaml(path, "hardware file")
     if not isinstance(content, dict):
-        raise PlanError(f"{path} must be a mapping with at least the keys cores and memory, or with nodes")
+        raise PlanError(f"{path} must be a mapping with at least the keys cores and memory, or with nodes{hint}")
     try:
         if "nodes" in content:
             return _cluster(_Cluster.model_validate(content), path)
@@ -98,8 +103,9 @@ def read_hardware(path: Path) -> Cluster:
         sections = (_Cluster, _Nodes, _Network, _Gpus) if "nodes" in content else (_Machine, _Gpus, _Cluster)
         keys = [key for section in sections for key in section.model_fields]
         unknown = {str(problem["loc"][-1]) for problem in error.errors() if problem["type"] == "extra_forbidden"}
-        misplaced = unknown.intersection(content, keys)
-        hint = "; a cluster has only nodes and network at the top" if misplaced else ""
+        if misplaced := unknown.intersection(content, keys):
+            in_gpus = "nodes" not in content and misplaced <= _Gpus.model_fields.keys()
+            hint += "; indent it under gpus" if in_gpus else "; a cluster has only nodes and network at the top"
         raise PlanError(f"{path}: {explain_problems(error, 'key', [*set(keys) - unknown])}{hint}") from None
 
 
@@ -127,10 +133,14 @@ def _host(machine: _Machine, gpu_numbers: Iterator[int], path: Path) -> Hardware
     return Hardware(
         numa_nodes=tuple(tuple(range(node * each, (node + 1) * each)) for node in range(nodes)),
         memory_bytes=machine.memory,
-        gpus=tuple(
-            Gpu(f"GPU-{next(gpu_numbers)}", card.name, int(card.memory * (1 - _DRIVER_SHARE)), card.bandwidth)
-            for card in cards
-        ),
+        gpus=tuple(_gpu(card, next(gpu_numbers), machine.driver) for card in cards),
         node_bandwidth=machine.bandwidth and machine.bandwidth / nodes,
         pinned_limit=machine.pinnable_memory,
     )
+
+
+def _gpu(card: _Gpus, number: int, driver: str | None) -> Gpu:
+    capability = card.compute_capability
+    problem = (capability_problem(capability) if capability else problem_by_name(card.name)) or driver_problem(driver)
+    free_bytes = int(card.memory * (1 - _DRIVER_SHARE))
+    return Gpu(f"GPU-{number}", card.name, free_bytes, card.bandwidth, capability, card.memory, problem=problem)

@@ -27,7 +27,7 @@ _READ_BYTES = 512 << 20
 def lay_out(
     settings: Settings, model: Model, sizes: WeightSizes, team: Team, cluster: Cluster, pages: int
 ) -> DeploymentPlan:
-    """Unless the number of stages is given, cards that are too old, or too full for a single layer, are left out."""
+    """Unless the number of stages is given, cards that are unusable, or too full for a single layer, are left out."""
     cards, notes = usable_cards(settings, team.stage_hosts, cluster)
     blank = _blank_plan(settings, model, sizes, pages, bool(cards))
     while True:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ktray.errors import format_bytes
 from ktray.planner.cluster import Cluster
 from ktray.planner.memory import Memory, measure_plan
+from ktray.planner.object_store import on_disk_notes
 from ktray.planner.plan import DeploymentPlan, counted
 from ktray.planner.speed import remote_shard_seconds, remote_stage_seconds
 from ktray.settings import format_ranges
@@ -14,6 +15,7 @@ def notes_on(plan: DeploymentPlan, cluster: Cluster) -> Iterator[str]:
     memory = measure_plan(plan, *cluster)
     yield from _on_the_network(plan, cluster)
     yield from _on_caches(plan, memory)
+    yield from on_disk_notes(plan, cluster)
     for host, budget in zip(cluster.named(plan.hosts), memory.hosts, strict=True):
         if budget.used > (available := host.available_bytes or budget.used):
             yield (

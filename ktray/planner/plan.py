@@ -15,6 +15,7 @@ from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings
 
 MAX_CAPTURED_SEQUENCES = 64  # larger decode batches are slow enough to hide the cost of launching from Python
+RAY_OBJECT_BYTES = 128 << 20  # in the object store, for arguments and results of calls
 _SCORED_ROWS = 32
 _COPY_BYTES = 64 << 20  # a copy between tiers moves at most this much, or one page, as both ends are held meanwhile
 _PIECE_BYTES = 16 << 20  # and so much of it passes between the stages and the disk in one call
@@ -24,7 +25,7 @@ _PIECE_BYTES = 16 << 20  # and so much of it passes between the stages and the d
 class StagePlan:
     layers: range
     gpu: Gpu | None
-    cpus: tuple[int, ...]  # of its thread pool, if it has no GPU
+    cpus: tuple[int, ...]  # of its thread pool; with a GPU, of the thread that launches kernels, if that is pinned
     # For its layers whose experts are in host memory.
     cached_experts: int = 0  # of each
     stream_bytes: int = 0
@@ -53,6 +54,7 @@ class DeploymentPlan:
     notes: tuple[str, ...]  # for the user
     ram_pages: int = 0  # that the prefix cache keeps in host memory
     hosts: tuple[str, ...] = ("",)  # the names of those in use; the first has the first stage
+    object_store_limit: int | None = None  # what /dev/shm holds, if ktray is to start Ray with its store there
 
     @property
     def attention(self) -> AttentionSpec:
@@ -206,12 +208,13 @@ class DeploymentPlan:
 
     def object_store_bytes_on(self, host: int) -> int:
         """Twice over for fragmentation and relayed calls, and room for Ray's own objects."""
-        return 2 * self.exchange_bytes(host) + (128 << 20)
+        return 2 * self.exchange_bytes(host) + RAY_OBJECT_BYTES
 
     @property
     def object_store_bytes(self) -> int:
         """Enough for any of its hosts."""
-        return max(map(self.object_store_bytes_on, range(len(self.hosts))))
+        wanted = max(map(self.object_store_bytes_on, range(len(self.hosts))))
+        return min(wanted, self.object_store_limit or wanted)
 
     def summary(self) -> str:
         devices = ", ".join(dict.fromkeys(stage.gpu.name if stage.gpu else "the CPU" for stage in self.stages))

@@ -1,10 +1,12 @@
 """Makes the deployment plan. What cannot fit is refused here, before a weight is read."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ktray.errors import PlanError
 from ktray.models.model import Model
+from ktray.planner.cards import unusable_gpus
 from ktray.planner.checks import check_settings
 from ktray.planner.cluster import Cluster
 from ktray.planner.fitting import Fitter, least_pages
@@ -12,6 +14,7 @@ from ktray.planner.fp8_keys import check_fp8_keys
 from ktray.planner.hardware import Hardware
 from ktray.planner.memory import Memory, measure_plan
 from ktray.planner.notes import notes_on
+from ktray.planner.object_store import with_store_limit
 from ktray.planner.plan import DeploymentPlan
 from ktray.planner.refusals import DoesNotFit, LacksHardware, does_not_fit
 from ktray.planner.spare import spend_spare
@@ -20,13 +23,17 @@ from ktray.planner.way_out import find_way_out
 from ktray.planner.weights import WeightSizes
 from ktray.settings import Settings
 
-__all__ = ["DoesNotFit", "LacksHardware", "Planner", "make_plan"]
+__all__ = ["DoesNotFit", "LacksHardware", "Planner", "hosts_for", "make_plan"]
 
 _RAM_POOLS, _RAM_SHARE = 4, 1 / 4  # the prefix cache's default: so many KV pools, within that share of what is free
 
 
 def make_plan(settings: Settings, model: Model, *hosts: Hardware) -> DeploymentPlan:
-    return Planner(model, *hosts).plan(settings)
+    return Planner(model, *hosts_for(settings, hosts)).plan(settings)
+
+
+def hosts_for(settings: Settings, hosts: Iterable[Hardware]) -> list[Hardware]:
+    return [host.without_gpus() if settings.device == "cpu" else host for host in hosts]
 
 
 class Planner:
@@ -39,7 +46,7 @@ class Planner:
         if settings.kv_dtype == "fp8":
             check_fp8_keys(self.model)
         fitter, plan = self._search(settings)
-        plan = fitter.with_larger_chunks(plan)
+        plan = fitter.with_larger_chunks(with_store_limit(plan, self.cluster))
         plan = replace(plan, notes=(*plan.notes, *notes_on(plan, self.cluster)))
         return self._with_ram_cache(spend_spare(plan, self.cluster))
 
@@ -62,7 +69,8 @@ class Planner:
         if fitter.fits(plan := fitter.attempt(settings)):
             return fitter, plan
         if not (memory := self.memory(plan)).fits:
-            raise does_not_fit(plan, memory, find_way_out(plan, self.model, self.cluster), len(self.cluster))
+            way_out = find_way_out(plan, self.model, self.cluster)
+            raise does_not_fit(plan, memory, way_out, len(self.cluster), unusable_gpus(settings, self.cluster))
         idle = ", ".join(host.name for host in fitter.team.hosts if host.name not in plan.hosts)
         raise LacksHardware(
             f"--nodes {settings.nodes} is more than can be used: no stage or experts are left that {idle} could take; "

@@ -22,13 +22,16 @@ class DoesNotFit(LacksHardware):
     way_out: dict[str, Any]
 
 
-def does_not_fit(plan: DeploymentPlan, memory: Memory, way_out: dict[str, Any], hosts: int) -> DoesNotFit:
+def does_not_fit(
+    plan: DeploymentPlan, memory: Memory, way_out: dict[str, Any], hosts: int, unusable_gpus: Sequence[str]
+) -> DoesNotFit:
     reasons = [_shortfall(budget) for budget in memory.limits if budget.left < 0]
     if hosts > 1:
         if len(reasons) > _MOST_NAMED:
             reasons[_MOST_NAMED - 1 :] = [f"{len(reasons) - _MOST_NAMED + 1} more are short"]
         used = f"{len(plan.hosts)} of the cluster's {counted(hosts, 'node')}"
         reasons.append(f"on {used} the model needs {' and '.join(_totals(memory))} in all")
+    reasons += unusable_gpus
     reasons.append(f"it fits with {' '.join(as_options(way_out))}" if way_out else "use a smaller quant or model")
     refusal = DoesNotFit("; ".join(reasons))
     refusal.plan, refusal.way_out = plan, way_out

@@ -44,7 +44,7 @@ def seated(blank: DeploymentPlan, seats: Sequence[Seat], cluster: Cluster) -> De
     ]
     return replace(
         plan,
-        stages=tuple(stage if stage.gpu else _on_cpus(stage, cores[stage.host]) for stage in stages),
+        stages=tuple(_with_cpus(stages, cores)),
         shards=tuple(_shards(plan, cores)),
         shares_cores=any(own.shared for own in cores),
         notes=(*notes, *blank.notes),
@@ -55,11 +55,16 @@ def _cores(plan: DeploymentPlan, index: int, host: Hardware) -> CorePlan:
     settings, gpus = plan.settings, [stage.gpu for stage in plan.stages if stage.host == index]
     if len(plan.hosts) > 1 and all(gpus) and not plan.layers_on(index):  # the options are meant for the other hosts
         settings = settings.model_copy(update={"numa_nodes": None, "expert_threads": None})
-    return plan_cores(settings, host, gpu_stages=sum(map(bool, gpus)), has_stages=bool(gpus))
+    return plan_cores(settings, host, [*filter(None, gpus)], has_stages=bool(gpus))
 
 
-def _on_cpus(stage: StagePlan, cores: CorePlan) -> StagePlan:
-    return replace(stage, cpus=tuple(dict.fromkeys(itertools.chain(*cores.shards))), binds=cores.binds)
+def _with_cpus(stages: Sequence[StagePlan], cores: Sequence[CorePlan]) -> Iterator[StagePlan]:
+    """A CPU stage computes on the shards' CPUs, while they wait for it."""
+    for_gpus = [iter(own.stage_cpus) for own in cores]
+    for stage in stages:
+        own = cores[stage.host]
+        cpus = [next(for_gpus[stage.host])] if stage.gpu else dict.fromkeys(itertools.chain(*own.shards))
+        yield replace(stage, cpus=tuple(cpu for cpu in cpus if cpu is not None), binds=own.binds)
 
 
 def _shards(plan: DeploymentPlan, cores: Sequence[CorePlan]) -> Iterator[ShardPlan]:

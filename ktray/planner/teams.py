@@ -133,7 +133,7 @@ class Teams:
 
 
 def _stage_gpus(settings: Settings, host: Hardware) -> list[Gpu]:
-    return [gpu for gpu in host.gpus if gpu.is_supported] if host.runs_stages and settings.device != "cpu" else []
+    return [*host.usable_gpus] if host.runs_stages and settings.device != "cpu" else []
 
 
 def _groups(hosts: Sequence[int], count: int, merit: Callable[[int], int], room: Callable[[int], int]) -> set[_Group]:

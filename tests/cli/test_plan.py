@@ -17,6 +17,7 @@ HARDWARE = Path(__file__).parents[2] / "configs/hardware"
 ONE_GPU = HARDWARE / "rtx3090-256gb.yaml"
 CPU_NODES = HARDWARE / "rtx3090-64gb-and-cpu-nodes.yaml"
 GIB = 1 << 30
+TWO_CARDS = "cores: 8\nmemory: 8G\ngpus:\n  - name: A\n    memory: 24G\n  - name: B\n    memory: 24G\n"
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +121,29 @@ def test_nodes_of_a_hardware_file_get_their_own_names_and_gpus(tmp_path):
     assert (cluster[3].network.round_trip, cluster[3].network.bandwidth) == pytest.approx((50e-6, 1e9))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("name: RTX 3090", "name: Tesla P40", "GPU 0 (Tesla P40) cannot be used: it is a Pascal card"),
+        ("name: RTX 3090", "name: Radeon RX 7900 XTX", "cannot be used: it is made by AMD"),
+        ("name: RTX 3090", "compute_capability: 7.5", "cannot be used: it has compute capability 7.5"),
+        ("gpus:", "driver: 570.86.15\ngpus:", "cannot be used: the NVIDIA driver is version 570.86.15"),
+    ],
+)
+def test_a_card_that_cannot_be_used_is_named_and_not_planned_for(r1, tmp_path, old, new, cause):
+    (hardware := tmp_path / "pc.yaml").write_text(ONE_GPU.read_text().replace(old, new))
+    text = run(r1, hardware).stdout
+    assert "1 stage on the CPU" in text
+    assert cause in text
+    assert "Note: no GPU can be used, so the whole model runs on the CPU" in text
+
+
+def test_anchors_and_harmless_repeats_are_read(tmp_path):
+    cards = "gpus:\n  - &card {name: A, memory: 24G}\n  - {<<: *card, name: B}\n  - *card"
+    (tmp_path / "pc.yaml").write_text(f"cores: 8\ncores: 8\nmemory: 8G\n{cards}")
+    assert [gpu.name for gpu in read_hardware(tmp_path / "pc.yaml").gpus] == ["A", "B", "A"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_hardware_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     text = ONE_GPU.read_text().replace("\n", "\r\n").replace(" GiB", "GB")
@@ -133,7 +157,16 @@ def test_a_hardware_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("", "must be a mapping"),
         ("cores: 8\nmemory: 256", "memory cannot be 256: it must be a size with a unit"),
         ("cores: 8\nmemroy: 8G", r"no key 'memroy' \(did you mean memory\?\)"),
-        ("cores: 8\nmemory: 8G\ngpus:\n\t- memory: 8G", "not valid YAML.*line 4"),
+        ("cores: 8\nmemory: 8G\ngpus:\n\t- memory: 8G", "line 4: YAML allows no tab here"),
+        (TWO_CARDS.replace("  - name: B", "    name: B"), "line 6: the key `name` was already given at line 4; begin"),
+        (TWO_CARDS.replace("  - name: B", "    name: A"), "line 6: the key `name` was already given at line 4; begin"),
+        (TWO_CARDS + "gpus: [{memory: 8G}]", "line 8: the key `gpus` was already given at line 3; keep one"),
+        ("cores: 8\nmemory: 8G\n'memory': 16G", "line 3: the key `memory` was already given at line 2"),
+        ("nodes:\n  - cores: 8\n    memory: 8G\n    cores: 8\n    memory: 8G", "line 4: the key `cores`"),
+        ("cores: 8\nmemory:\xa08G", "line 2 has a no-break space"),
+        ("cores: 8\nmemory: 8G\ngpus: [{memory: 8G}]\ncount: 2", "no key 'count'.*indent it under gpus"),
+        ("cores: 8\nmemory: 8G\ndriver: latest", "driver cannot be 'latest'.*580.65.06"),
+        ("cores: 8\nmemory: 8G\ngpus: [{memory: 8G, compute_capability: 61}]", "compute_capability cannot be 61"),
         ("cores: 8\nmemory: 8G\ngpus: [{name: A}]", "the key gpus.0.memory is required"),
         ("cores: 9\nmemory: 8G\nnuma_nodes: 2", "9 cores do not divide among 2"),
         ("nodes: []", "nodes cannot be"),

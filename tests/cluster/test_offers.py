@@ -5,6 +5,7 @@ import pytest
 from ktray.cluster.core_claims import CoreClaims
 from ktray.cluster.offers import make_offers
 from ktray.errors import PlanError
+from ktray.planner.cores import plan_cores
 from ktray.planner.hardware import Gpu, Hardware
 from ktray.planner.planner import LacksHardware
 from ktray.settings import Settings
@@ -53,6 +54,19 @@ def test_hardware_is_cut_down_to_the_offer():
     part = offer.cut(whole)
     assert (part.cpu_quota, part.gpus, part.memory_bytes) == (16, cards[1:3], 64 * GIB)
     assert offer.bundle(Settings(model="m", stages=1), True, 1 / 3) == {"CPU": 16, "GPU": 1, "memory": 15 * GIB}
+
+
+def test_an_unusable_card_takes_no_usable_ones_place_and_stays_to_be_named():
+    cards = (Gpu("GPU-0", "P40", 24 * GIB, problem="it is old"), Gpu("GPU-1", "RTX 3060", 12 * GIB))
+    (offer,), _ = offers_of([node("a", gpus=2)], 2)
+    assert offer.cut(Hardware((tuple(range(32)),), 256 * GIB, cards)).gpus == cards
+
+
+def test_replicas_on_one_node_get_equal_numbers_of_physical_cores():
+    card = Gpu("GPU-0", "card", 24 * GIB)
+    whole = Hardware((tuple(range(32)),), 256 * GIB, (card,), second_threads=frozenset(range(16, 32)))
+    (offer,), _ = offers_of([node("a", gpus=2)], 2)
+    assert plan_cores(Settings(model="m"), offer.cut(whole), [card]).threads == 8
 
 
 @pytest.mark.parametrize(

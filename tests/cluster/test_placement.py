@@ -13,6 +13,7 @@ from ktray.cluster.reporter import Reporter
 from ktray.planner.planner import LacksHardware
 from ktray.settings import Settings
 from tests.cluster.conftest import STORE_BYTES
+from tests.planner.machines import RTX_3090, write_nvidia_smi
 from tests.support.tiny import tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="the head has real GPUs")]
@@ -21,8 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), re
 @pytest.fixture(scope="module", autouse=True)
 def gpu_node(cluster, tmp_path_factory):
     tool = tmp_path_factory.mktemp("bin") / "nvidia-smi"
-    tool.write_text("#!/bin/sh\n" + "".join(f"echo '{i}, GPU-{i}, 24000, 8.6, RTX 3090'\n" for i in range(4)))
-    tool.chmod(0o755)
+    write_nvidia_smi(tool, [RTX_3090] * 4)
     with mock.patch.dict(os.environ, PATH=f"{tool.parent}:{os.environ['PATH']}"):
         node = cluster.add_node(num_cpus=8, num_gpus=4, node_ip_address="127.0.0.1", object_store_memory=STORE_BYTES)
     yield

@@ -4,8 +4,14 @@ import pytest
 
 from ktray.models.model import Model
 from ktray.planner.planner import Planner
+from tests.planner.machines import Machine
 from tests.support.sparse import write_sparse
 from tests.support.tiny import tiny_model
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    return Machine(tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="package")

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from ktray.planner.cluster import Cluster
-from ktray.planner.hardware import Gpu, Hardware
+from ktray.planner.gpu import Gpu
+from ktray.planner.hardware import Hardware
 
 GIB = 1 << 30
 

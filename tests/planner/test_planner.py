@@ -5,19 +5,12 @@ import pytest
 
 from ktray.errors import PlanError
 from ktray.models.model import Model
-from ktray.planner.cores import plan_cores
 from ktray.planner.hardware import Gpu, Hardware
 from ktray.planner.planner import Planner, make_plan
 from ktray.settings import Settings
 from tests.support.tiny import tiny_model
 
 GIB = 1 << 30
-TWO_SOCKETS = Hardware(
-    numa_nodes=((0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)),
-    memory_bytes=64 * GIB,
-    second_threads=frozenset(range(8, 16)),
-    siblings=frozenset((cpu, cpu + 8) for cpu in range(8)),
-)
 
 
 @pytest.fixture(scope="module")
@@ -79,17 +72,6 @@ def test_a_card_with_no_room_is_left_out_with_a_note(model, sizes):
     assert f"GPU {sizes.index(0.5)} (Test card) is left out" in " ".join(planned.notes)
 
 
-def test_an_old_card_is_left_out_unless_a_stage_is_asked_of_it(model):
-    old, new = Gpu("GPU-0", "P40", 24 * GIB, capability=6.1), Gpu("GPU-1", "RTX 3060", 12 * GIB, capability=8.6)
-    for cards, used in [((old, new), new), ((old,), None)]:
-        planned = plan(model, replace(machine(), gpus=cards))
-        assert [stage.gpu for stage in planned.stages] == [used]
-        assert "GPU 0 (P40) has compute capability 6.1" in planned.notes[0]
-    for cards, options in [((old, new), {"stages": 1}), ((old,), {"device": "cuda"})]:
-        with pytest.raises(PlanError, match=r"P40.*CUDA_VISIBLE_DEVICES"):
-            plan(model, replace(machine(), gpus=cards), **options)
-
-
 def test_memory_that_other_programs_hold_gets_a_note(model):
     assert not plan(model, replace(machine(), available_bytes=32 * GIB)).notes
     assert "leave only 1.0 GiB" in plan(model, replace(machine(), available_bytes=GIB)).notes[0]
@@ -140,83 +122,3 @@ def test_the_default_pool_shrinks_to_fit_and_says_so(model):
 def test_what_cannot_work_is_refused(model, hardware, options, cause):
     with pytest.raises(PlanError, match=cause):
         plan(model, hardware, **options)
-
-
-@pytest.mark.parametrize(
-    ("hardware", "options", "gpus", "shards", "shared"),
-    [
-        (machine(), {}, 1, [set(range(2, 16))], False),
-        (machine(), {}, 0, [set(range(16))], True),
-        (TWO_SOCKETS, {}, 1, [{0, 1, 2, 3}, {4, 5, 6, 7}], False),
-        (TWO_SOCKETS, {"expert_threads": 3}, 1, [{2, 3}, {7}], False),
-        (TWO_SOCKETS, {"expert_threads": 1}, 1, [{3}], False),
-        (TWO_SOCKETS, {"numa_nodes": "0-1;4,5"}, 1, [{0, 1}, {4, 5}], False),
-        (TWO_SOCKETS, {"numa_nodes": "0;0"}, 1, [{0}, {0}], True),
-        (Hardware((tuple(range(16)),), GIB, cpu_quota=4), {}, 1, [{14, 15}], False),
-    ],
-)
-def test_threads_go_to_whole_cores_evenly_over_nodes(hardware, options, gpus, shards, shared):
-    cores = plan_cores(Settings(model="any", **options), hardware, gpus)
-    assert ([*map(set, cores.shards)], cores.shared) == (shards, shared)
-
-
-def test_a_container_with_only_a_quota_pins_no_thread_unless_it_is_told_where():
-    hardware = Hardware((tuple(range(64)),), GIB, cpu_quota=14, owns_cpus=False)
-    cores = plan_cores(Settings(model="any"), hardware, 1)
-    assert (cores.threads, cores.binds) == (12, False)
-    assert "--cpuset-cpus" in cores.notes[0]
-    assert plan_cores(Settings(model="any", numa_nodes="0-11"), hardware, 1).binds
-
-
-@pytest.mark.parametrize(
-    ("cpus", "quota", "gpus", "idlers"),
-    [(4, None, 0, True), (4, 4, 0, True), (4, 2, 0, False), (1, None, 0, False), (4, None, 1, False)],
-)
-def test_only_a_cpu_stage_with_whole_cores_gets_idlers(cpus, quota, gpus, idlers):
-    hardware = Hardware((tuple(range(cpus)),), GIB, cpu_quota=quota)
-    assert plan_cores(Settings(model="any"), hardware, gpus).idlers == idlers
-
-
-@pytest.mark.parametrize(
-    ("options", "threads", "note"),
-    [
-        ({"expert_threads": 64}, 16, "using 16"),
-        ({"expert_threads": 12}, 12, "more than the 8 free cores"),
-        ({"numa_nodes": "2"}, 1, "all the nodes are '0-3,8-11;4-7,12-15'"),
-    ],
-)
-def test_a_doubtful_number_of_threads_gets_a_note(options, threads, note):
-    cores = plan_cores(Settings(model="any", **options), TWO_SOCKETS, 1)
-    assert sum(map(len, cores.shards)) == threads
-    assert note in cores.notes[0]
-
-
-@pytest.mark.parametrize(
-    ("taken", "options", "shards", "note"),
-    [
-        ({3, 15}, {"expert_threads": 4}, [{1, 2}, {5, 6}], None),
-        ({3, 15}, {}, [{0, 1, 2}, {4, 5, 6}], "have CPUs 3,7,11,15, which leaves 6 of 8 threads"),
-        ({0, 1, 2, 3}, {}, [{4, 5, 6, 7}], "leaves 4 of 8 threads"),
-        (set(range(7)), {}, [{7}], "leaves 1 of 8 threads"),
-        ({3}, {"numa_nodes": "0-1;4-5"}, [{0, 1}, {4, 5}], None),
-    ],
-)
-def test_threads_keep_off_the_cores_that_are_taken(taken, options, shards, note):
-    cores = plan_cores(Settings(model="any", **options), replace(TWO_SOCKETS, taken_cpus=frozenset(taken)), 1)
-    assert ([*map(set, cores.shards)], cores.binds) == (shards, True)
-    assert note in cores.notes[0] if note else not cores.notes
-
-
-@pytest.mark.parametrize(
-    ("taken", "options", "cause"), [(range(8), {}, "have every core"), ([1], {"numa_nodes": "0-3"}, "--numa-nodes")]
-)
-@pytest.mark.parametrize("gpus", [0, 1])
-def test_with_no_core_to_be_had_threads_are_not_pinned(taken, options, cause, gpus):
-    cores = plan_cores(Settings(model="any", **options), replace(TWO_SOCKETS, taken_cpus=frozenset(taken)), gpus)
-    assert (cores.binds, cores.shared, cores.idlers) == (False, True, False)
-    assert re.search(f"{cause}.* unpinned", cores.notes[0])
-
-
-def test_a_host_with_only_experts_leaves_a_core_for_their_calls():
-    cores = plan_cores(Settings(model="any"), machine(), 0, has_stages=False)
-    assert ([*map(set, cores.shards)], cores.shared, cores.idlers) == ([set(range(1, 16))], False, False)

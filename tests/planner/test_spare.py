@@ -49,7 +49,7 @@ def test_a_cache_speeds_up_the_estimate(planner):
         ([24], {"context_length": "128k"}, 2048),
         ([24], {"chunk_size": 300}, 300),
         ([24], {"expert_streaming": False}, 512),
-        ([24], {"host": {"object_store_bytes": 300 << 20}}, 1024),
+        ([24], {"host": {"object_store_bytes": 256 << 20}}, 1024),
         ([], {}, 512),
     ],
 )

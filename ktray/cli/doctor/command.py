@@ -28,12 +28,13 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON inst
         instruction_sets,
         host.check_cores(hardware, root),
         host.check_numa(hardware),
+        *host.check_page_placement(hardware),
         *([host.check_bandwidth(hardware, bandwidth)] if bandwidth else []),
         host.check_shared_memory(root),
-        host.check_locked_memory(bool(hardware.gpus)),
+        host.check_locked_memory(bool(hardware.usable_gpus)),
         host.check_wsl(hardware, root),
-        *check_gpus(hardware, root),
-        *check_software(bool(hardware.gpus)),
+        *check_gpus(hardware),
+        *check_software(bool(hardware.usable_gpus)),
     ]
     can_run = all(finding.status != "error" for finding in findings)
     if as_json:

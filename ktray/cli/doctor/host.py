@@ -1,17 +1,16 @@
 """Checks of the processor, the memory and the operating system. `root` is where /sys, /proc and /dev are."""
 
-import itertools
 import platform
 import resource
 import shutil
 from pathlib import Path
 
-import psutil
-
 from ktray import _native
 from ktray.cli.doctor.finding import Finding
 from ktray.errors import format_bytes
 from ktray.experts.bandwidth import measure_bandwidth
+from ktray.experts.numa import may_migrate
+from ktray.planner.cores import choose_cpus
 from ktray.planner.hardware import Hardware
 from ktray.settings import format_ranges
 
@@ -41,13 +40,14 @@ def check_cores(hardware: Hardware, root: Path) -> Finding:
     allowed, quota = len(hardware.cpus), hardware.cpu_quota
     cores = allowed - len(hardware.second_threads)
     present = max(allowed, len(list(root.glob("sys/devices/system/cpu/cpu[0-9]*"))))
-    found = f"{allowed} of {present} CPUs allowed, on {cores} cores; " + (
-        f"a quota of {quota}" if quota else "no quota"
-    )
+    found = f"{allowed} of {present} CPUs allowed, on {cores} cores"
+    if hardware.slower_cpus:
+        found += f", the fastest with CPUs {format_ranges(hardware.cpus.difference(*hardware.slower_cpus))}"
+    found += f"; a quota of {quota}" if quota else "; no quota"
     if quota and quota < cores:
         remedy = (
-            f"The quota holds ktray to {quota} threads. Raise it (docker run --cpus, or limits.cpu on Kubernetes), "
-            "or give the container whole cores with --cpuset-cpus."
+            f"The quota holds ktray to {quota} threads. Raise it (docker run --cpus, limits.cpu on Kubernetes, or "
+            "systemd's CPUQuota), or give the container whole cores with --cpuset-cpus."
         )
         return Finding("cores", found, "warning", remedy)
     return Finding("cores", found)
@@ -69,13 +69,21 @@ def check_numa(hardware: Hardware) -> Finding:
     return Finding("NUMA nodes", found)
 
 
+def check_page_placement(hardware: Hardware) -> list[Finding]:
+    """It matters only with several NUMA nodes."""
+    if len(hardware.numa_nodes) == 1:
+        return []
+    if may_migrate():
+        return [Finding("page placement", "mbind is allowed")]
+    remedy = "If the page cache is full, experts may land on the wrong node. Use docker run --cap-add SYS_NICE."
+    return [Finding("page placement", "mbind is denied", "warning", remedy)]
+
+
 def host_bandwidth(hardware: Hardware) -> float:
     """By one thread for each allowed core, within the quota."""
-    cores = [[cpu for cpu in node if cpu not in hardware.second_threads] for node in hardware.numa_nodes]
-    in_turn = [cpu for turn in itertools.zip_longest(*cores) for cpu in turn if cpu is not None]
-    chosen = set(in_turn[: hardware.cpu_quota])
-    nodes = [cpus for node in cores if (cpus := [cpu for cpu in node if cpu in chosen])]
-    return measure_bandwidth(nodes, min(hardware.memory_bytes, psutil.virtual_memory().available) // 4)
+    cores = [tuple(cpu for cpu in node if cpu not in hardware.second_threads) for node in hardware.numa_nodes]
+    nodes = choose_cpus(hardware, cores, hardware.cpu_quota or len(hardware.cpus))
+    return measure_bandwidth(nodes, (hardware.available_bytes or hardware.memory_bytes) // 4)
 
 
 def check_bandwidth(hardware: Hardware, bandwidth: float) -> Finding:
@@ -92,8 +100,8 @@ def check_bandwidth(hardware: Hardware, bandwidth: float) -> Finding:
 
 def check_shared_memory(root: Path) -> Finding:
     remedy = (
-        "Where it has no room, Ray keeps its objects in files, which is slow. Use docker run --shm-size 4g, an "
-        "emptyDir with `medium: Memory` on Kubernetes, or mount -o remount,size=4G /dev/shm."
+        "Large models then get smaller chunks, or Ray keeps its objects in a file, and both are slower. Use docker run "
+        "--shm-size 4g, an emptyDir with `medium: Memory` on Kubernetes, or mount -o remount,size=4G /dev/shm."
     )
     try:
         usage = shutil.disk_usage(root / "dev/shm")
