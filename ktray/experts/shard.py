@@ -16,6 +16,7 @@ from ktray.errors import PlanError
 from ktray.exchange.mailbox import Layout, Mailbox
 from ktray.experts.calls import ExpertAnswer, ExpertCall, native_slots
 from ktray.experts.kernel import ExpertKernel
+from ktray.experts.numa import NodePlacement, home_node
 from ktray.experts.slices import Expert, InheritedSlices, SliceFile, SliceMemory, slice_expert
 from ktray.messages.rates import Rates
 from ktray.weights.pages import drop_pages, read_in
@@ -48,6 +49,8 @@ class ExpertShard:
         """`always_copies` is for a GPU whose driver cannot pin the model's file, but can pin the copies."""
         self._plan, self._inherited = plan, inherited and InheritedSlices(inherited)
         self._always_copies = always_copies
+        node = home_node(plan.cpus) if plan.binds and not plan.from_disk else None
+        self._placement = None if node is None else NodePlacement(node)
         self._mailboxes: list[Mailbox] = []
         self._unfinished: list[Expert] = []
         # Calls from other nodes go through a mailbox as well, so that only the pinned threads compute.
@@ -72,11 +75,15 @@ class ExpertShard:
             self._unfinished += self._inherited.find(layer, first, held)
             return
         with _running_on(plan.cpus):
+            if self._placement:
+                self._placement.make_room([*chain(*experts)])
             if not plan.from_disk:
                 read_in(chain(*experts))  # whole, since a slice is thousands of short pieces of the file
             if self._copies(experts):
                 self._memory = self._memory or SliceMemory(plan.expert_bytes)
                 held = self._memory.copy(held)
+            if self._placement:
+                self._placement.migrate([*chain(*held)])
         self._unfinished += held
 
     def finish_layer(self, layer: int) -> None:
@@ -95,6 +102,10 @@ class ExpertShard:
         if self._plan.from_disk:
             return False
         return self._always_copies or self._plan.count > 1 or not _usable_in_place(experts)
+
+    def placement_note(self) -> str | None:
+        """Once all layers are added: for the user, if its weights did not land on its own NUMA node."""
+        return self._placement.note() if self._placement else None
 
     def measure(self) -> Rates:
         """Before `serve`, and at the same time as the other shards."""

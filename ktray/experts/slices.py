@@ -85,7 +85,7 @@ class SliceMemory:
         self._offsets: dict[int, np.ndarray] = {}
 
     def copy(self, experts: Sequence[Expert]) -> list[Expert]:
-        """Linux puts a page on the node of the thread that first touches it, which needs no `mbind`.
+        """Linux puts the pages on the calling thread's NUMA node, as long as that has free memory.
 
         All the gates come first, then the ups and the downs, so that neighbouring experts go to a GPU in one copy each.
         """
