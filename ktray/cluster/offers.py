@@ -37,7 +37,8 @@ class Offer:
         usable = whole.cpu_quota or len(whole.cpus)
         cpus = max(1, min(int(self.cpus), usable // self.sharers))
         if whole.usable_gpus and not self.gpus:
-            whole = whole.without_gpus()
+            note = f"{whole.usable_gpus[0].name} cannot be used: Ray counts no GPU on this node (ray start --num-gpus)"
+            whole = replace(whole.without_gpus(), gpu_notes=(*whole.gpu_notes, note))
         emptiest = sorted(whole.usable_gpus, key=lambda gpu: -gpu.free_bytes)[: self.gpus]
         store = min(int(self.total["object_store_memory"]), whole.object_store_bytes or math.inf)
         return replace(

@@ -98,7 +98,7 @@ class NodePlacement:
         if self._was_full:
             cause = "the node is full; stop other programs, or choose the larger nodes with --numa-nodes"
         elif self._may_migrate:
-            cause = "Linux could not move them, as when another program maps the same file or the node's memory is busy"
+            cause = "Linux could not move them, as when the node is nearly full or another program maps the same file"
         else:
             cause = (
                 "this process may not call mbind to move them; allow that (docker run --cap-add SYS_NICE), or empty "

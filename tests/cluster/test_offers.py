@@ -62,6 +62,13 @@ def test_an_unusable_card_takes_no_usable_ones_place_and_stays_to_be_named():
     assert offer.cut(Hardware((tuple(range(32)),), 256 * GIB, cards)).gpus == cards
 
 
+def test_a_card_that_ray_does_not_count_is_named():
+    (offer,), _ = offers_of([node("a")])
+    part = offer.cut(Hardware((tuple(range(32)),), 256 * GIB, (Gpu("GPU-0", "RTX 3090", 24 * GIB),)))
+    assert not part.gpus
+    assert part.gpu_notes[0].startswith("RTX 3090 cannot be used: Ray counts no GPU")
+
+
 def test_replicas_on_one_node_get_equal_numbers_of_physical_cores():
     card = Gpu("GPU-0", "card", 24 * GIB)
     whole = Hardware((tuple(range(32)),), 256 * GIB, (card,), second_threads=frozenset(range(16, 32)))
