@@ -57,7 +57,7 @@ def test_deepseek_with_all_three_latent_matrices(flat, tmp_path):
 
 
 @pytest.mark.parametrize("device", CPU_AND_GPU)
-@pytest.mark.parametrize(("family", "fused"), [("qwen2_moe", ["weight", "bias"]), ("glm", ["weight"])])
+@pytest.mark.parametrize(("family", "fused"), [("glm", ["weight", "bias"]), ("qwen2_moe", ["weight"])])
 def test_queries_keys_and_values_in_one_tensor(family, fused, device, tmp_path):
     draft = Draft(family)
     for suffix in fused:

@@ -9,7 +9,7 @@ from ktray.models.spec import ModelSpec
 def describe(config: Config) -> ModelSpec:
     config.assume({"partial_rotary_factor": 0.5})
     if config.is_gguf:
-        config.assume({"attention_bias": config.has_tensor("blk.0.attn_q.bias")})
+        config.assume({"attention_bias": any(config.has_tensor(f"blk.0.attn_{part}.bias") for part in ("q", "qkv"))})
         config.assume({"use_qk_norm": config.has_tensor("blk.0.attn_q_norm.weight")})
     return ModelSpec(
         **common_fields(config, qkv_bias=config.expect("attention_bias", False, True)),
