@@ -15,6 +15,7 @@ class Abilities:
     tools: bool
     calls: bool  # and their results
     text_arguments: bool  # it wants them as JSON text, not as a mapping
+    numbers_each_turn: bool  # It makes the ids of calls itself, and starts again from 0 in each turn.
 
 
 def probe_abilities(template: ChatTemplate, call_format: CallFormat) -> Abilities:
@@ -22,17 +23,26 @@ def probe_abilities(template: ChatTemplate, call_format: CallFormat) -> Abilitie
         turns = [{"role": role, "content": f"probe{index}"} for index, role in enumerate(roles)]
         return _in_order(template.probe(turns), *(turn["content"] for turn in turns))
 
+    def exchange(arguments: object, index: int = 0) -> list[Turn]:
+        # Kimi's template prints a call's id in place of its name.
+        call_id = call_format.call_id.format(name="probe_tool", index=index) or "probe0000"
+        call = {"id": call_id, "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
+        result = {"role": "tool", "content": "probe_result", "tool_call_id": call_id, "name": "probe_tool"}
+        return [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
+
     def shows_call(arguments: object) -> bool:
-        call = {"id": "probe0000", "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
-        result = {"role": "tool", "content": "probe_result", "tool_call_id": "probe0000", "name": "probe_tool"}
-        text = template.probe([question, {"role": "assistant", "content": "", "tool_calls": [call]}, result])
+        text = template.probe([question, *exchange(arguments)])
         mangled = "'probe_key" in text or '\\"probe_key' in text  # Python's spelling, or JSON's twice over
-        return not mangled and _in_order(text, call_format.openers[0], "probe_tool", "probe_key", "probe_result")
+        return not mangled and _in_order(text, opener, "probe_tool", "probe_key", "probe_result")
 
     question: Turn = {"role": "user", "content": "?"}
+    opener = template.reserved.mark(call_format.openers[0])
     # A template with a syntax of its own would teach the model calls that no parser here reads.
     known = bool(call_format.signature.search(template.source))
     as_mapping, as_text = shows_call({"probe_key": 1}), shows_call('{"probe_key": 1}')
+    arguments = {} if as_mapping else "{}"
+    first_id = call_format.call_id.format(name="probe_tool", index=0)
+    two_turns = template.probe([question, *exchange(arguments), *exchange(arguments, 1)])
     return Abilities(
         system=shows("system", "user"),
         late_system=shows("system", "user", "assistant", "system", "user"),
@@ -40,6 +50,7 @@ def probe_abilities(template: ChatTemplate, call_format: CallFormat) -> Abilitie
         tools=known and "probe_tool" in template.probe([question], [declaration(Tool("probe_tool"))]),
         calls=known and not call_format.own_history and (as_mapping or as_text),
         text_arguments=not as_mapping,
+        numbers_each_turn=bool(first_id) and _in_order(two_turns, "probe_result", opener, first_id),
     )
 
 

@@ -21,7 +21,7 @@ class AnswerParser:
         self._parts: list[Part] = []
         self._calls = CallWriter(self._reader, self._parts.append, prompt.tools, prompt.parallel_calls)
         self._space: list[str] = []  # held, because it is dropped before a tag
-        self._reasoning, self._after_call = prompt.in_reasoning, False
+        self.in_reasoning, self._after_call = prompt.in_reasoning, False
         self._code = CodeBlocks()
         self._code.push(prompt.continued_text)
         self._are_calls_real = False  # A trial has shown that nothing but calls is left.
@@ -32,7 +32,14 @@ class AnswerParser:
     @property
     def wants_markers(self) -> bool:
         """Under a schema, the grammar has taken them for text."""
-        return bool(self._prompt.tools) or (self._prompt.is_json and not self._reasoning)
+        return bool(self._prompt.tools) or (self._prompt.is_json and not self.in_reasoning)
+
+    def take_space(self) -> str:
+        """The whitespace after the content so far, which is otherwise held in case a call follows."""
+        if self._after_call or self._calls.is_unfinished:
+            return ""
+        space, self._space = "".join(self._space), []
+        return space
 
     def feed(self, text: str) -> list[Part]:
         self._reader.feed(text)
@@ -48,7 +55,7 @@ class AnswerParser:
 
     def _read(self) -> Reading[None]:
         reader, start = self._reader, self._prompt.start
-        if self._reasoning or (start == "turn" and (yield from reader.accept(OPEN))):
+        if self.in_reasoning or (start == "turn" and (yield from reader.accept(OPEN))):
             yield from self._read_reasoning()
         elif start == "after_reasoning" or self._prompt.is_json:
             yield from reader.space()
@@ -59,7 +66,7 @@ class AnswerParser:
             yield from reader.until((), lambda text: self._parts.append(Content(text)))
 
     def _read_reasoning(self) -> Reading[None]:
-        reader, self._reasoning = self._reader, True
+        reader, self.in_reasoning = self._reader, True
         if self._prompt.start != "amid_reasoning":
             yield from reader.accept(OPEN)  # R1 may repeat the tag that its prompt ends with
             yield from reader.space()
@@ -81,7 +88,7 @@ class AnswerParser:
                 break
             if marker not in hidden:
                 think(marker)
-        self._reasoning = False
+        self.in_reasoning = False
         self._space.clear()
         yield from reader.space()
 

@@ -1,6 +1,6 @@
 """A model's way from text to tokens and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from ktray.chat.length_limit import refuse_far_too_long
 from ktray.chat.overrides import locate_tokenizer, read_chat_template
 from ktray.chat.prompt import ChatPrompt, offered_tools
 from ktray.chat.renderer import Renderer
-from ktray.chat.text_stream import TextStream, whole_characters
+from ktray.chat.text_stream import TextStream, TokenStopFilter, whole_characters
 from ktray.chat.vocabulary import Conventions, Vocabulary
 from ktray.errors import ModelError
 from ktray.settings import Settings
@@ -47,6 +47,7 @@ class Codec:
         self._bos_text = conventions.named_tokens.get("bos_token")
         self._renderer: Renderer | None = None
         self._markers: dict[int, str] = {}  # the control tokens that tool calls are written with
+        self._hidden: dict[int, str] = {}  # the control tokens that add no text to an answer
         if vocabulary is None:
             return
         tokenizer, named = vocabulary.tokenizer, conventions.named_tokens
@@ -59,27 +60,28 @@ class Codec:
             self._bos = ids.get("bos_token")
         control = vocabulary.control_tokens & added.keys()
         self._markers = {index: added[index].content for index in control if added[index].content in MARKERS}
+        self._hidden = {index: added[index].content for index in control if not self.piece(index)}
         self._grammars = Grammars(vocabulary, self.end_tokens)
         if conventions.chat_template:
-            self._renderer = Renderer(conventions.chat_template, named, force_think)
+            self._renderer = Renderer(conventions.chat_template, named, tokenizer, force_think)
             self.can_reason = self._renderer.thinking.possible
 
     def encode(self, text: str, add_bos: bool = True, limit: int | None = None) -> list[int]:
-        """A whole prompt. If the model wants a BOS, one is put first unless the text begins with it.
+        """A raw prompt, which may spell control tokens. If the model wants a BOS, it gets exactly one.
 
         More than `limit` tokens raise `PromptTooLongError`, with work and memory that are bounded by the limit.
         """
+        return self._encode(whole_characters(text), self._needed("text prompts").tokenizer.encode, add_bos, limit)
+
+    def _encode(self, text: str, tokenise: Callable[[str], list[int]], add_bos: bool, limit: int | None) -> list[int]:
         if limit is not None:
-            refuse_far_too_long(text, self._tokenise, limit)
-        tokens = self._tokenise(text)
+            refuse_far_too_long(text, tokenise, limit)
+        tokens = tokenise(text)
         if add_bos and self._bos is not None and tokens[:1] != [self._bos]:
             tokens.insert(0, self._bos)
         if limit is not None and len(tokens) > limit:
             raise PromptTooLongError(len(tokens), limit, exact=True)
         return tokens
-
-    def _tokenise(self, text: str) -> list[int]:
-        return self._needed("text prompts").tokenizer.encode(whole_characters(text))
 
     def piece(self, token: int) -> bytes:
         """What a token adds to an answer, outside a tool call."""
@@ -95,7 +97,7 @@ class Codec:
         return self.piece(token)
 
     def prepare_chat(self, chat: Chat, limit: int | None = None) -> ChatPrompt:
-        """`limit` is as for `encode`."""
+        """Control tokens come only from the template. `limit` is as for `encode`."""
         self._needed("chat messages")
         if self._renderer is None:
             raise TextError(
@@ -104,9 +106,10 @@ class Codec:
             )
         grammar = self._grammars.for_chat(chat, self._renderer.call_format)
         text, start = self._renderer.render(chat, steered=grammar is not None or chat.thinking_budget is not None)
-        if self._bos_text and text.lstrip().startswith(self._bos_text):
+        reserved = self._renderer.reserved
+        if self._bos_text and text.lstrip().startswith(reserved.mark(self._bos_text)):
             text = text.lstrip()  # a blank line at the top of a template would hide its BOS, and bring a second
-        tokens, tools = self.encode(text, limit=limit), offered_tools(chat)
+        tokens, tools = self._encode(text, reserved.encode, True, limit), offered_tools(chat)
         continued = chat.messages[-1].content if start == "content" else ""
         return ChatPrompt(tokens, grammar, start, tools, chat.parallel_calls, chat.schema is not None, continued)
 
@@ -114,18 +117,22 @@ class Codec:
         self._needed("response formats")
         return self._grammars.for_json(schema)
 
-    def text_stream(self, stops: Sequence[str] = (), prompt: Sequence[int] = ()) -> TextStream:
-        """A decoder for one text that continues `prompt`, or that starts afresh after a control token."""
+    def stop_filter(self, stops: Sequence[str]) -> TokenStopFilter:
         if any(stops):
             self._needed("stop strings")
+        return TokenStopFilter(stops, self._hidden)
+
+    def text_stream(self, stops: Sequence[str] = (), prompt: Sequence[int] = ()) -> TextStream:
+        """A decoder for one text that continues `prompt`, or that starts afresh after a control token."""
         starts_text = not prompt or not self.piece(prompt[-1])
-        return TextStream(self.piece, stops, starts_text and bool(self.vocabulary and self.vocabulary.leading_space))
+        drop_space = starts_text and bool(self.vocabulary and self.vocabulary.leading_space)
+        return TextStream(self.piece, self.stop_filter(stops), drop_space)
 
     def chat_stream(self, prompt: ChatPrompt, stops: Sequence[str] = ()) -> AnswerStream:
         drop_space = self._needed("chat messages").leading_space and prompt.start != "content"
         call_format = self._renderer.call_format if self._renderer else detect_format("")
         parser = AnswerParser(prompt, call_format, tuple(self._markers.values()))
-        return AnswerStream(parser, self.piece, self._markers, stops, drop_space)
+        return AnswerStream(parser, self.piece, self._markers, self.stop_filter(stops), drop_space)
 
     def _needed(self, purpose: str) -> Vocabulary:
         if self.vocabulary is None:

@@ -1,7 +1,7 @@
 """Turns generated tokens into text, one token at a time, with work that does not grow with the answer."""
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 
 def whole_characters(text: str) -> str:
@@ -53,9 +53,49 @@ class StopFilter:
         return any(stop.startswith(text) for stop in self._stops)
 
 
+class TokenStopFilter:
+    """Also finds stop strings that spell control tokens, although those add no text.
+
+    Such a token passes through a first filter as one lone surrogate, which no decoded text holds. So a stop string
+    matches it only by its whole spelling. A second filter looks at the text alone.
+    """
+
+    def __init__(self, stops: Sequence[str], hidden: Mapping[int, str]) -> None:
+        """`hidden` has the spellings of the tokens that add no text."""
+        all_stops = "\0".join(stops)
+        named = [token for token, spelling in hidden.items() if spelling and spelling in all_stops]
+        named.sort(key=lambda token: -len(hidden[token]))  # One spelling may hold another.
+        self._stand_ins = {token: chr(0xD800 + number) for number, token in enumerate(named)}
+        self._without_stand_ins = dict.fromkeys(map(ord, self._stand_ins.values()))
+        self._originals: dict[str, str] = {}
+        for stop in stops:
+            rewritten = stop
+            for token, stand_in in self._stand_ins.items():
+                rewritten = rewritten.replace(hidden[token], stand_in)
+            if rewritten != stop:
+                self._originals[rewritten] = stop
+        self._with_tokens, self._text_only = StopFilter([*self._originals]), StopFilter(stops)
+
+    @property
+    def stopped(self) -> str | None:
+        return self._text_only.stopped or self._originals.get(self._with_tokens.stopped or "")
+
+    def stand_in(self, token: int) -> str:
+        """What to push for a token that a stop string spells. For any other token it is empty."""
+        return self._stand_ins.get(token, "")
+
+    def push(self, text: str) -> str:
+        return self._text_only.push(self._with_tokens.push(text).translate(self._without_stand_ins))
+
+    def flush(self) -> str:
+        """What was held for a stop string that never came."""
+        held = self._with_tokens.flush().translate(self._without_stand_ins)
+        return self._text_only.push(held) + self._text_only.flush()
+
+
 class TextStream:
-    def __init__(self, piece: Callable[[int], bytes], stops: Sequence[str], drop_space: bool = False) -> None:
-        self._piece, self._decoder, self._stops = piece, Decoder(drop_space), StopFilter(stops)
+    def __init__(self, piece: Callable[[int], bytes], stops: TokenStopFilter, drop_space: bool = False) -> None:
+        self._piece, self._decoder, self._stops = piece, Decoder(drop_space), stops
 
     @property
     def stopped(self) -> str | None:
@@ -63,7 +103,7 @@ class TextStream:
         return self._stops.stopped
 
     def push(self, token: int) -> str:
-        return self._stops.push(self._decoder.push(self._piece(token)))
+        return self._stops.push(self._stops.stand_in(token) or self._decoder.push(self._piece(token)))
 
     def finish(self) -> str:
         return self._stops.flush()

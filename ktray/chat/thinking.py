@@ -1,6 +1,5 @@
 """The think block with which a reasoning model begins its answer, and how a prompt decides on it."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,15 +11,19 @@ _SWITCHES = ("enable_thinking", "thinking")  # Qwen's and GLM's variable, and De
 
 
 class Thinking:
-    """One switch for all templates. What a template does with its own is found by trying."""
+    """One switch for all templates. What a template does with its own is found by trying.
+
+    The prompts here have their reserved tokens marked, so a think tag in a user's text is none.
+    """
 
     def __init__(self, template: ChatTemplate, forced: bool) -> None:
+        self.open, self.close = map(template.reserved.mark, THINK_TAGS)
         question = [{"role": "user", "content": "?"}]
         usual, on, off = (template.probe(question, variables=_variables(wish)) for wish in (None, True, False))
         self._forced, self._has_switch = forced, on != off
         # R1's later templates only cut earlier reasoning out. So do those of Qwen's Instruct models, which have none.
         unprompted = CLOSE in template.source and "<|im_start|>" not in template.source
-        self._native = self._has_switch or ends_open(on) or (unprompted and not ends_closed(on))
+        self._native = self._has_switch or self.ends_open(on) or (unprompted and not self.ends_closed(on))
         self._by_default = self._native and not (self._has_switch and usual == off)
         self.possible = self._native or forced
 
@@ -34,31 +37,33 @@ class Thinking:
         """
         wish = self._wish(chat)
         if wish is False:
-            if ends_open(prompt):
-                return f"{prompt}\n{CLOSE}\n\n"
-            unstoppable = self._native and not self._has_switch and not ends_closed(prompt)
-            return f"{prompt}{OPEN}\n\n{CLOSE}\n\n" if unstoppable else prompt
-        expected = (self._native if wish else self._by_default) and not ends_closed(prompt)
-        if (self._forced or (steered and expected)) and not ends_open(prompt):
-            return f"{without_empty_block(prompt)}{OPEN}\n"
+            if self.ends_open(prompt):
+                return f"{prompt}\n{self.close}\n\n"
+            unstoppable = self._native and not self._has_switch and not self.ends_closed(prompt)
+            return f"{prompt}{self.open}\n\n{self.close}\n\n" if unstoppable else prompt
+        expected = (self._native if wish else self._by_default) and not self.ends_closed(prompt)
+        if (self._forced or (steered and expected)) and not self.ends_open(prompt):
+            return f"{self.without_empty_block(prompt)}{self.open}\n"
         return prompt
+
+    def ends_open(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.open)
+
+    def ends_closed(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.close)
+
+    def without_empty_block(self, prompt: str) -> str:
+        """A template skips reasoning with an empty block at the end, or as GLM-4.7's does, with a lone closing tag."""
+        if not self.ends_closed(prompt):
+            return prompt
+        before = prompt.rstrip().removesuffix(self.close)
+        if self.ends_open(before):
+            return before.rstrip().removesuffix(self.open)
+        return prompt if before.rfind(self.open) > before.rfind(self.close) else before
 
     def _wish(self, chat: Chat) -> bool | None:
         named = (chat.template_variables.get(name) for name in _SWITCHES)
         return next((wish for wish in (*named, chat.thinking) if isinstance(wish, bool)), self._forced or None)
-
-
-def ends_open(prompt: str) -> bool:
-    return prompt.rstrip().endswith(OPEN)
-
-
-def ends_closed(prompt: str) -> bool:
-    return prompt.rstrip().endswith(CLOSE)
-
-
-def without_empty_block(prompt: str) -> str:
-    """An empty block at the end is how a template skips reasoning."""
-    return re.sub(rf"{OPEN}\s*{CLOSE}\s*\Z", "", prompt)
 
 
 def _variables(wish: bool | None) -> dict[str, bool]:

@@ -8,54 +8,69 @@ from dataclasses import replace
 from typing import Any
 
 from ktray.chat.abilities import Abilities
-from ktray.chat.calls.call_format import CallFormat
+from ktray.chat.calls.call_format import CallFormat, Mark
 from ktray.chat.calls.json_copy import dump
 from ktray.chat.conversation import Message, Tool, ToolCall
+from ktray.chat.reserved_tokens import without_surrogates
 from ktray.chat.template import Turn
 from ktray.chat.thinking import CLOSE
 
 
-def as_turns(messages: Sequence[Message], tools: Sequence[Tool], form: CallFormat, can: Abilities) -> list[Turn]:
+def as_turns(
+    messages: Sequence[Message], tools: Sequence[Tool], form: CallFormat, can: Abilities, mark: Mark
+) -> list[Turn]:
     """What a message becomes never depends on later ones, so each prompt of a conversation extends the last."""
+    form = replace(form, layout=form.layout.marked(mark))
     leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
     system = [message.content for message in leading]
     if tools and not can.tools:
-        system.append(form.declare(form.layout, tools))
+        system.append(form.declare(form.layout, tools, mark))
     turns = [{"role": "system" if can.system else "user", "content": _joined(*system)}] if system else []
-    for role, run in itertools.groupby(_paired(messages[len(leading) :], form.call_id), lambda message: message.role):
+    paired = _paired(messages[len(leading) :], form.call_id, can.numbers_each_turn)
+    for role, run in itertools.groupby(paired, lambda message: message.role):
         if role == "tool" and not can.calls:
-            turns += form.results([message.content for message in run])
+            turns += form.results([message.content for message in run], mark)
         else:
             turns += (_turn(message, form, can) for message in run)
     return turns if can.repeats and can.late_system else _alternating(turns, strictly=not can.repeats)
 
 
-def _paired(messages: Sequence[Message], id_form: str) -> Iterator[Message]:
+def _paired(messages: Sequence[Message], id_form: str, numbers_each_turn: bool) -> Iterator[Message]:
     """Puts results right after their calls and in the same order, since most templates show no ids."""
-    numbers = itertools.count()
+    count = 0
     calls: list[tuple[ToolCall, str]] = []  # each with the id that the template is given
     for between, group in itertools.groupby(messages, lambda message: message.role in ("tool", "system")):
         if between:
-            yield from _in_call_order(list(group), calls)
+            yield from _in_call_order(list(group), calls, id_form, count)
             calls = []
             continue
         for message in group:
-            ids = [id_form.format(name=call.name, index=next(numbers)) or call.id for call in message.tool_calls]
-            own = list(zip(message.tool_calls, ids, strict=True))
+            numbered = enumerate(message.tool_calls, 0 if numbers_each_turn else count)
+            own = [(call, id_form.format(name=call.name, index=index) or call.id) for index, call in numbered]
             calls += own
+            count += len(own)
             yield replace(message, tool_calls=[replace(call, id=new_id) for call, new_id in own])
 
 
-def _in_call_order(messages: list[Message], calls: list[tuple[ToolCall, str]]) -> Iterator[Message]:
-    """A result is known by its id, else by its tool's name, else by its place."""
+def _in_call_order(
+    messages: list[Message], calls: list[tuple[ToolCall, str]], id_form: str, count: int
+) -> Iterator[Message]:
+    """A result is known by its id, else by its tool's name, else by its place. `count` calls have been made."""
     waiting: defaultdict[tuple[str, str], deque[Message]] = defaultdict(deque)
     for message in messages:
         if message.role == "tool":
             waiting[message.tool_call_id, "" if message.tool_call_id else message.name].append(message)
+    unanswered: deque[str] = deque()
     for call, new_id in calls:
         if results := (call.id and waiting[call.id, ""]) or waiting["", call.name] or waiting["", ""]:
             yield replace(results.popleft(), tool_call_id=new_id, name=call.name)
-    yield from itertools.chain(*waiting.values(), (message for message in messages if message.role != "tool"))
+        else:
+            unanswered.append(new_id)
+    for result in itertools.chain(*waiting.values()):
+        # Where the model reads ids, even a result that matches no call must have one of the model's form.
+        new_id = unanswered.popleft() if unanswered else id_form.format(name=result.name or "unknown", index=count)
+        yield replace(result, tool_call_id=new_id) if id_form else result
+    yield from (message for message in messages if message.role != "tool")
 
 
 def _turn(message: Message, form: CallFormat, can: Abilities) -> Turn:
@@ -82,7 +97,7 @@ def _turn(message: Message, form: CallFormat, can: Abilities) -> Turn:
 def _arguments(call: ToolCall) -> dict[str, Any]:
     """A call that was cut short must not end the conversation."""
     try:
-        arguments = json.loads(call.arguments)
+        arguments = without_surrogates(json.loads(call.arguments))
     except (ValueError, RecursionError):
         return {}
     return arguments if isinstance(arguments, dict) else {}

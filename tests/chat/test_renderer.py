@@ -19,6 +19,7 @@ from tests.chat.chats import (
     read_tokens,
     stand_in,
 )
+from tests.chat.test_grammars import accepts
 
 SYSTEM = Message("system", "Be brief.")
 every_format = pytest.mark.parametrize("name", FORMATS)
@@ -183,3 +184,46 @@ def test_only_the_assistant_can_be_continued():
     with pytest.raises(TextError, match="continued") as refusal:
         stand_in("hermes").prepare_chat(Chat([QUESTION], continues=True))
     assert refusal.value.field == "messages"
+
+
+def kimi_template(call_id):
+    return (
+        "{% for m in messages %}{% if m.tool_call_id %}## {{ m.tool_call_id }} {% endif %}{{ m.content }}"
+        f"{{% for c in m.tool_calls %}}<|tool_calls_section_begin|>{{{{ {call_id} }}}} "
+        "{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("call_id", "second"), [("c.id", 1), ("'functions.' ~ c.function.name ~ ':' ~ loop.index0", 0)]
+)
+def test_a_template_that_prints_only_ids_gets_the_same_id_for_a_call_and_its_result(call_id, second):
+    messages = [QUESTION, calling("Oslo"), result("Oslo"), calling("Bern"), result("Bern")]
+    turn = '<|tool_calls_section_begin|>functions.weather:{0} {{"city": "{1}"}}## functions.weather:{0} rain in {1}'
+    expected = "Well?" + turn.format(0, "Oslo") + turn.format(second, "Bern")
+    assert prompt_text(codec_with(kimi_template(call_id)), messages) == expected
+
+
+def test_a_result_whose_id_matches_no_call_still_gets_one_of_the_models_form():
+    text = prompt_text(codec_with(kimi_template("c.id")), [QUESTION, calling("Oslo"), result("Bern"), result("Lima")])
+    assert text.endswith("## functions.weather:0 rain in Bern## functions.unknown:1 rain in Lima")
+
+
+@pytest.mark.parametrize("needs", ["{% for tool in tools %}{% endfor %}", "{% set _ = functions + datetime %}"])
+def test_a_template_that_takes_its_variables_for_granted_gets_them(needs):
+    assert prompt_text(codec_with(needs + CHATML), [SYSTEM, QUESTION]) == prompt_text(
+        codec_with(CHATML), [SYSTEM, QUESTION]
+    )
+
+
+def test_glm_without_line_ends_is_rendered_enforced_and_read_without_them():
+    codec = codec_with("{# <arg_key></arg_key><arg_value> #}" + CHATML)
+    written = "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>"
+    assert written in prompt_text(codec, [QUESTION, calling("Oslo"), result("Oslo")], TOOLS)
+    assert accepts(codec, written * 2, TOOLS, tool_choice="required")
+    assert read(codec, written * 2, TOOLS) == Answer(calls=[("weather", {"city": "Oslo"})] * 2)
+
+
+def test_continued_reasoning_replaces_a_lone_closing_tag():
+    codec = codec_with("{{ messages[0].content }}</think>{{ messages[-1].content }}")
+    assert prompt_text(codec, [QUESTION, Message("assistant", "<think>So")], continues=True) == "Well?<think>So"

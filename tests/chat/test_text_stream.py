@@ -1,11 +1,11 @@
 import random
 
-from ktray.chat.text_stream import TextStream
+from ktray.chat.text_stream import TextStream, TokenStopFilter
 
 
 def run(pieces, stops=()):
     """What each token released, and then what finishing did."""
-    stream, released = TextStream(pieces.__getitem__, stops), []
+    stream, released = TextStream(pieces.__getitem__, TokenStopFilter(stops, {})), []
     for token in range(len(pieces)):
         released.append(stream.push(token))
         if stream.stopped:
@@ -30,7 +30,7 @@ def test_the_stop_string_that_starts_first_wins():
 
 
 def test_the_stream_names_the_string_that_stopped_it():
-    stream = TextStream([b"xab", b"c"].__getitem__, ["q", "abc"])
+    stream = TextStream([b"xab", b"c"].__getitem__, TokenStopFilter(["q", "abc"], {}))
     assert [(stream.push(token), stream.stopped) for token in range(2)] == [("x", None), ("", "abc")]
 
 

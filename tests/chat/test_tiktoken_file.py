@@ -25,7 +25,7 @@ def write_kimi_folder(folder, ranked, **config):
         "added_tokens_decoder": {len(ranked) + at: {"content": t, "special": s} for at, (t, s) in added.items()},
         "bos_token": "[BOS]",
         "eos_token": "[EOS]",
-        "chat_template": "{{ messages[0].content }}<|im_end|>",
+        "chat_template": "{{ messages[0].content }}<|tool_call_begin|><|im_end|>",
     } | config
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
@@ -33,7 +33,7 @@ def write_kimi_folder(folder, ranked, **config):
 
 def test_added_tokens_keep_their_ids_across_gaps_and_no_code_runs(tmp_path):
     codec = load_codec(write_kimi_folder(tmp_path, [*BYTES, b"bc", b"ab"]))
-    tokens = encode_chat(codec, [{"role": "user", "content": "abc é<|tool_call_begin|>"}])
+    tokens = encode_chat(codec, [{"role": "user", "content": "abc é"}])
     assert tokens == [*b"a", 256, *" é".encode(), 263, 260]
     assert "".join(map(codec.text_stream().push, [261, *tokens])) == "abc é<|tool_call_begin|>"
     assert codec.end_tokens == {259, 260}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from ktray.chat.calls.call_writer import CallWriter
@@ -15,6 +15,7 @@ from ktray.chat.reader import Reader, Reading
 
 INDEX = "{index}"  # in `after_name`, the number of the call
 Call = tuple[str, Mapping[str, Any]]
+Mark = Callable[[str], str]  # makes the spellings of tokens in the format's own text stand for those tokens
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Layout:
         )
         return self.opening + self.separator.join(text + self.after_arguments for text in texts) + self.closing
 
+    def marked(self, mark: Mark) -> "Layout":
+        texts: dict[str, Any] = {name: mark(text) for name, text in vars(self).items() if isinstance(text, str)}
+        return replace(self, **texts, tags=self.tags and Tags(*map(mark, astuple(self.tags))))
+
     def call_rule(self, lark: Lark, name: str, schema: Schema) -> str:
         before_index, numbered, after_index = self.after_name.partition(INDEX)
         head = literal(self.before_name + name + before_index) + (" /[0-9]{1,6}/ " if numbered else "")
@@ -50,16 +55,15 @@ def declaration(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _declare(layout: Layout, tools: Sequence[Tool]) -> str:
-    listing = "\n".join(dump(declaration(tool)) for tool in tools)
-    example = layout.render([("tool_name", {"parameter_name": "value"})])
-    return (
-        f"# Tools\n\nYou can call these tools:\n<tools>\n{listing}\n</tools>\n\nWrite each call like this:\n{example}"
-    )
+def _declare(layout: Layout, tools: Sequence[Tool], mark: Mark) -> str:
+    lines = [mark("<tools>"), *(dump(declaration(tool)) for tool in tools), mark("</tools>")]
+    listing, example = "\n".join(lines), layout.render([("tool_name", {"parameter_name": "value"})])
+    return f"# Tools\n\nYou can call these tools:\n{listing}\n\nWrite each call like this:\n{example}"
 
 
-def _results(texts: Sequence[str]) -> list[dict[str, str]]:
-    return [{"role": "user", "content": "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in texts)}]
+def _results(texts: Sequence[str], mark: Mark) -> list[dict[str, str]]:
+    before, after = mark("<tool_response>\n"), mark("\n</tool_response>")
+    return [{"role": "user", "content": "\n".join(before + text + after for text in texts)}]
 
 
 @dataclass(frozen=True)
@@ -70,10 +74,11 @@ class CallFormat:
     openers: tuple[str, ...]
     markers: tuple[str, ...]  # all that a vocabulary may have as control tokens
     unmarked: tuple[str, ...] = ()  # with which a call that has no opener may begin an answer
+    dialects: Mapping[str, Layout] = field(default_factory=dict)  # other layouts, by a text in their templates
 
     # For what the template does not render.
-    declare: Callable[[Layout, Sequence[Tool]], str] = _declare
-    results: Callable[[Sequence[str]], list[dict[str, str]]] = _results
+    declare: Callable[[Layout, Sequence[Tool], Mark], str] = _declare
+    results: Callable[[Sequence[str], Mark], list[dict[str, str]]] = _results
     own_history: bool = False  # its templates get earlier calls or results wrong
 
     call_id: str = ""  # the form of ids, with {name} and {index}, where the model reads them

@@ -1,5 +1,7 @@
 """The ways in which models write tool calls. A new one is a file here, and a line below."""
 
+from dataclasses import replace
+
 from ktray.chat.calls.call_format import CallFormat
 from ktray.chat.formats import deepseek_r1, deepseek_v31, glm, granite, hermes, kimi, qwen3_coder
 
@@ -17,4 +19,5 @@ MARKERS = frozenset(marker for each in FORMATS.values() for marker in each.marke
 
 
 def detect_format(template: str) -> CallFormat:
-    return next((each for each in FORMATS.values() if each.signature.search(template)), hermes.FORMAT)
+    found = next((each for each in FORMATS.values() if each.signature.search(template)), hermes.FORMAT)
+    return next((replace(found, layout=layout) for text, layout in found.dialects.items() if text in template), found)

@@ -4,15 +4,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ktray.chat.calls.call_format import Layout
+from ktray.chat.calls.call_format import Layout, Mark
 from ktray.chat.formats import deepseek_v31
 from ktray.chat.formats.deepseek_v31 import CALL, CALL_END, SECTION, SECTION_END, SEPARATOR, marker
 
 
-def _results(texts: Sequence[str]) -> list[dict[str, str]]:
+def _results(texts: Sequence[str], mark: Mark) -> list[dict[str, str]]:
     """As a user's turn, since only that is followed by a generation prompt, and so by reasoning."""
-    outputs = "\n".join(marker("output begin") + text + marker("output end") for text in texts)
-    return [{"role": "user", "content": marker("outputs begin") + outputs + marker("outputs end")}]
+    words = ("outputs begin", "output begin", "output end", "outputs end")
+    opening, before, after, closing = (mark(marker(each)) for each in words)
+    return [{"role": "user", "content": opening + "\n".join(before + text + after for text in texts) + closing}]
 
 
 FORMAT = replace(

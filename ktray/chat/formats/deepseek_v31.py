@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ktray.chat.calls.call_format import CallFormat, Layout
+from ktray.chat.calls.call_format import CallFormat, Layout, Mark
 from ktray.chat.calls.headed import read_headed
 from ktray.chat.calls.json_copy import dump
 from ktray.chat.conversation import Tool
@@ -18,7 +18,7 @@ SECTION, SECTION_END, CALL, CALL_END, SEPARATOR = MARKERS = tuple(
 )
 
 
-def declare(layout: Layout, tools: Sequence[Tool]) -> str:
+def declare(layout: Layout, tools: Sequence[Tool], _: Mark) -> str:
     """The wording of DeepSeek-V3.1's model card."""
     entries = (
         f"### {tool.name}\nDescription: {tool.description}\n\nParameters: {dump(dict(tool.parameters))}\n\n"

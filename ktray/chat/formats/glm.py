@@ -1,4 +1,4 @@
-"""GLM-4.5 and 4.6: a name, and a pair of elements for each argument."""
+"""GLM: a name, and a pair of elements for each argument. From 4.7 on there are no line ends between them."""
 
 import re
 
@@ -18,4 +18,9 @@ FORMAT = CallFormat(
     read_headed,
     openers=("<tool_call>",),
     markers=("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    dialects={
+        "</arg_key><arg_value>": Layout(
+            "<tool_call>", "", "</tool_call>", tags=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>")
+        )
+    },
 )

@@ -16,5 +16,5 @@ FORMAT = CallFormat(
     openers=_OPENERS,
     markers=(_MARKER,),
     unmarked=("[", "{"),
-    results=lambda texts: [{"role": "tool", "content": text} for text in texts],
+    results=lambda texts, _: [{"role": "tool", "content": text} for text in texts],
 )
