@@ -108,6 +108,7 @@ class Answers:
         self.unfinished = len(self.choices)
         self.finishes: set[Finish] = set()
         self._ready: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self.choices))
+        self._in_engine = asyncio.Semaphore(traffic.choices_at_once)
 
     @property
     def usage(self) -> Usage:
@@ -144,7 +145,7 @@ class Answers:
 
     async def _follow(self, choice: Choice) -> None:
         try:
-            async with aclosing(self._engine.generate(choice.request)) as outputs:
+            async with self._in_engine, aclosing(self._engine.generate(choice.request)) as outputs:
                 async for output in outputs:
                     if (delta := choice.read(output)).finish:
                         self.finishes.add(delta.finish)

@@ -1,4 +1,4 @@
-"""Reads and validates a JSON request body, whatever its Content-Type."""
+"""Parses and validates a JSON request body, whatever its Content-Type."""
 
 import json
 import math
@@ -6,13 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from starlette.requests import ClientDisconnect, Request
 
-from ktray.api.errors import ApiError, DisconnectError, quoted, warn_once
+from ktray.api.errors import ApiError, quoted, warn_once
 from ktray.chat.text_stream import whole_characters
-from ktray.errors import format_bytes
 
-MAX_BODY_BYTES = 32 << 20  # agents resend every screenshot of their history
 MAX_DEPTH = 100
 MAX_VALUES = 2_000_000  # parsing holds the GIL, and so every stream, for about 0.1 s a million
 
@@ -35,6 +32,11 @@ class Fields(BaseModel):
     def reads(cls, name: str) -> bool:
         return name in cls.model_fields
 
+    @property
+    def has_own_grammar(self) -> bool:
+        """Trying out a client's grammar can take seconds, however short it is."""
+        return False
+
 
 class ModelRequest(Fields):
     """A whole body."""
@@ -53,19 +55,7 @@ def too_large(message: str) -> ApiError:
     return ApiError(message, code="request_too_large", status=413)
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large(f"the request body is larger than {format_bytes(MAX_BODY_BYTES)}")
-    except ClientDisconnect:
-        raise DisconnectError from None
-    return bytes(body)
-
-
-def parse_body(body: bytes, schema: type[F], route: str) -> F:
+def parse_body(body: bytearray, schema: type[F], route: str) -> F:
     value = _load(body)
     try:
         fields = schema.model_validate(value)
@@ -85,7 +75,7 @@ def json_object(text: str) -> dict[str, Any] | None:
         return None
 
 
-def _load(body: bytes) -> Any:
+def _load(body: bytearray) -> Any:
     if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
         raise too_large(f"the request body has more than {MAX_VALUES:,} commas and opening brackets")
     try:

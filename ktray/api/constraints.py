@@ -86,6 +86,10 @@ class Constrained(Fields):
     guided_whitespace_pattern: _Source | None = None
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
 
+    @property
+    def has_own_grammar(self) -> bool:
+        return self._json_space() is not None or any(kind != "schema" for _, kind, _ in self._given({}))
+
     def constraint(self, **own_schemas: dict[str, Any] | None) -> Constraint | None:
         """`own_schemas` are those of the protocol's own fields. This may take seconds, for a new grammar."""
         for name in ("structural_tag", "disable_additional_properties"):

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import operator
 from typing import Any, Protocol
 
 from starlette.responses import Response
@@ -15,7 +16,8 @@ from ktray.api.ledger import Record, record_of
 HEARTBEAT_SECONDS = 5.0  # clients and proxies give up on a silent stream, and a prompt may take minutes
 
 # ASCII only: clients that split lines on U+2028 or U+0085 would otherwise cut an event in two.
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+# A function in a body stands for its result, so that a large answer need not be in memory all at once as objects.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=operator.call)
 to_json = _ENCODER.encode
 
 

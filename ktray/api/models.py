@@ -35,7 +35,7 @@ class Model:
     def __init__(self, served: ServedModel) -> None:
         settings = served.settings
         self.name, self.engine, self.codec = settings.served_name, served.engine, served.codec
-        self.traffic = Traffic(settings.most_replicas * settings.max_batch_size + settings.max_queue)
+        self.traffic = Traffic(settings.most_replicas * settings.max_batch_size, settings.max_queue)
         self._defaults = Defaults.of(settings, served.codec.sampling_defaults)
 
     async def open_service(self, key_name: str) -> Service:

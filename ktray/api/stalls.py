@@ -8,10 +8,12 @@ import asyncio
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ktray.api.bursts import PaceBursts
+
 
 def proxy_middleware() -> list[Middleware]:
     """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH."""
-    return [Middleware(DropStalled)]
+    return [Middleware(PaceBursts), Middleware(DropStalled)]
 
 
 class DropStalled:

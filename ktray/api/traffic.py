@@ -28,8 +28,11 @@ class Limit:
 class Traffic(Limit):
     """Of one model."""
 
-    def __init__(self, capacity: int) -> None:
-        super().__init__(capacity, "answers running or waiting")
+    def __init__(self, running: int, waiting: int) -> None:
+        super().__init__(running + waiting, "answers running or waiting")
+        # The engine gets so many of one request's choices at a time: enough to keep its batch full, and few enough
+        # that other requests join its queue soon.
+        self.choices_at_once = 2 * running
         self.totals = dict.fromkeys(("requests", "prompt_tokens", "cached_tokens", "completion_tokens"), 0)
 
     def count(self, prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from ktray.api.errors import DisconnectError
 from ktray.cluster.balancer import Balancer, Ticket
 from ktray.cluster.board import Board
 from ktray.cluster.failures import explain
@@ -22,6 +23,7 @@ from ktray.messages.generation import EngineLimits, Health, Output, Request
 from ktray.settings import Settings
 
 _ANSWER_SECONDS = 4  # for a replica to say how it is
+_BUSY_SECONDS = 0.5  # that /health waits for that, if a replica has lately shown that it is alive
 _STATS_SECONDS = 60  # a busy GPU may be slow to say what it holds
 _LIMITS_SECONDS = 60  # a new replica plans afresh, and no request may have noticed it
 _POLL_SECONDS = 2
@@ -44,6 +46,8 @@ class EngineHandle:
         self._limits: EngineLimits | None = None
         self._survey: asyncio.Future[Health] | None = None
         self._surveyed_at = 0.0
+        self._last_health: Health | None = None
+        self._heard_at = 0.0  # of the latest output or survey
         self._resumed = 0
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
@@ -61,7 +65,7 @@ class EngineHandle:
                             return
                 return
             except _ReplicaGone as error:
-                if resumes == _MOST_RESUMES or (await self.health()).status == "failed":
+                if resumes == _MOST_RESUMES or (await self._fresh_health()).status == "failed":
                     raise UnavailableError(str(error)) from None
             self._resumed += 1
             if answered:
@@ -70,7 +74,7 @@ class EngineHandle:
     async def limits(self) -> EngineLimits:
         """Remembered, since asking would add milliseconds to every first token."""
         if self._limits is None:
-            health = await self.health()
+            health = await self._fresh_health()
             if self._limits is None:
                 raise _unavailable(health)
         elif time.monotonic() > self._surveyed_at + _LIMITS_SECONDS:
@@ -78,12 +82,17 @@ class EngineHandle:
         return self._limits
 
     async def health(self) -> Health:
-        return await asyncio.shield(self._start_survey())
+        """A busy replica may be slow to answer, and is then taken to be as it last was."""
+        survey = self._start_survey()
+        await asyncio.wait([survey], timeout=_BUSY_SECONDS)
+        if self._last_health and time.monotonic() < self._heard_at + _ANSWER_SECONDS:
+            return self._last_health
+        return await asyncio.shield(survey)
 
     async def stats(self) -> dict[str, Any]:
         """Of the first replica."""
         if not (answers := await self._ask_all("stats", _STATS_SECONDS)):
-            raise _unavailable(await self.health())
+            raise _unavailable(await self._fresh_health())
         return min(answers, key=lambda stats: stats["rank"]) | {"replicas": len(answers)}
 
     async def metrics(self) -> list[Metric]:
@@ -99,11 +108,13 @@ class EngineHandle:
         try:
             output = await self._first_of(outputs, ticket, seconds)
             while output is not None:
-                finished = output.finish_reason is not None
+                finished, self._heard_at = output.finish_reason is not None, time.monotonic()
                 yield output
                 output = await anext(outputs, None)
         except (RayError, RayServeException) as error:
             cause = error.cause if isinstance(error, RayTaskError) else None
+            if isinstance(cause or error, TaskCancelledError):  # Ray may cancel this call before the one that made it
+                raise DisconnectError from None
             if isinstance(cause, RequestError):
                 raise cause from None
             if ticket.replica and (cause is None or isinstance(cause, UnavailableError)):
@@ -120,19 +131,26 @@ class EngineHandle:
         first, deadline = asyncio.ensure_future(anext(outputs, None)), time.monotonic() + seconds
         try:
             while not (await asyncio.wait([first], timeout=None if ticket.is_accepted else _POLL_SECONDS))[0]:
-                health = None if ticket.is_accepted else await self.health()
+                health = None if ticket.is_accepted else await self._fresh_health()
                 if health and not ticket.is_accepted and (health.status == "failed" or time.monotonic() > deadline):
                     raise _unavailable(health)
             return first.result()
         finally:
             first.cancel()
 
+    async def _fresh_health(self) -> Health:
+        return await asyncio.shield(self._start_survey())
+
     def _start_survey(self) -> asyncio.Future[Health]:
         """All who ask meanwhile share one, so it is kept out of the context that the first one's disconnect cancels."""
         if self._survey is None or self._survey.done():
-            self._survey = asyncio.create_task(self._ask_health(), context=contextvars.Context())
+            self._survey = asyncio.create_task(self._run_survey(), context=contextvars.Context())
             self._surveyed_at = time.monotonic()
         return self._survey
+
+    async def _run_survey(self) -> Health:
+        self._last_health, self._heard_at = await self._ask_health(), time.monotonic()
+        return self._last_health
 
     async def _ask_health(self) -> Health:
         statuses: list[tuple[str, Health, EngineLimits]] = await self._ask_all("status", _ANSWER_SECONDS)

@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from ktray.api.access import ApiKey
 from ktray.messages.generation import Output, Request, Sampling
 from tests.api.server import CONTEXT, VOCAB, grouped, serve
 from tests.chat.files import BOS, EOS
@@ -190,15 +191,12 @@ def test_the_salt_reaches_the_engine_and_its_cached_tokens_the_client(server):
     )
 
 
-def test_the_name_of_the_api_key_reaches_the_engine_and_no_field_can_set_it(server):
-    def with_name(app):
-        async def named_app(scope, receive, send):
-            await app(scope | {"state": {"key_name": "ana"}}, receive, send)
-
-        return named_app
-
-    with serve(server.codec, wrap=with_name) as named:
-        assert sent(named, key_name="bo").key_name == "ana"
+def test_the_name_of_the_api_key_reaches_the_engine_and_no_field_can_set_it(server, tmp_path):
+    (file := tmp_path / "keys").write_text("ana: one\nbo: two\n")
+    with serve(server.codec, key=ApiKey.find(None, str(file))) as named:
+        for path, key in [("/v1/completions", "one"), ("/api/generate", "two")]:
+            named.call("POST", path, {"prompt": "a", "stream": False, "key_name": "eve"}, {"x-api-key": key})
+        assert [request.key_name for request in named.engine.requests] == ["ana", "bo"]
     assert sent(server, key_name="bo").key_name == ""
 
 

@@ -3,7 +3,7 @@ import re
 import openai
 import pytest
 
-from ktray.api.body import MAX_BODY_BYTES
+from ktray.api.uploads import MAX_BODY_BYTES
 from tests.api.server import CONTEXT, VOCAB
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -15,6 +15,7 @@ from ktray.api.service import Service
 _ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",

@@ -79,6 +79,10 @@ class _Request(ModelRequest):
     def reads(cls, name: str) -> bool:
         return super().reads(name) or _Options.reads(name)
 
+    @property
+    def has_own_grammar(self) -> bool:
+        return self.options.has_own_grammar
+
     def chat(self, transcript: Transcript, tools: list[Tool]) -> Chat:
         switch, budget = EFFORTS[self.think] if isinstance(self.think, str) else (self.think, None)
         messages = transcript.messages()

@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -70,7 +71,7 @@ class ChoiceReply(ABC):
         """A choice's own fields, `logprobs` among them."""
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
-        return self._head | {"choices": [*map(self._choice, choices)], "usage": _usage(usage)}
+        return self._head | {"choices": [partial(self._choice, each) for each in choices], "usage": _usage(usage)}
 
     def start(self, usage: Usage) -> str:
         return ""
