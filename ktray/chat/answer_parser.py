@@ -26,6 +26,8 @@ class AnswerParser:
         self._code.push(prompt.continued_text)
         self._are_calls_real = False  # A trial has shown that nothing but calls is left.
         self._has_stray_marker = False  # It may belong to a damaged call, whose arguments may quote other calls.
+        # What follows a damaged call may be part of its arguments, and later calls may depend on it.
+        self._follows_damaged_call = False
         self._text_until = 0  # A trial has shown that no call begins before this position of the reader.
         self._reading = self._read()
 
@@ -93,7 +95,7 @@ class AnswerParser:
         yield from reader.space()
 
     def _read_with_calls(self) -> Reading[None]:
-        reader, openers = self._reader, self._format.openers
+        reader, openers, layout = self._reader, self._format.openers, self._format.layout
         if self._format.unmarked and self._prompt.start != "content":
             self._space.append((yield from reader.space()))
             if (yield from reader.sees(*self._format.unmarked)):
@@ -103,15 +105,14 @@ class AnswerParser:
                 continue
             reader.take(len(marker))
             is_quoted = self._code.in_code or reader.position <= self._text_until
-            self._has_stray_marker |= not is_quoted
+            self._has_stray_marker |= not is_quoted and marker not in layout.after_arguments + layout.closing
             if is_quoted or marker not in self._hidden:
                 self._say(marker)
         if (space := "".join(self._space)) and not self._after_call:
             self._parts.append(Content(space))
 
     def _may_begin_call(self) -> Reading[bool]:
-        # What follows a damaged call may be part of its arguments, and later calls may depend on it.
-        if self._calls.is_unfinished or self._reader.position < self._text_until:
+        if self._follows_damaged_call or self._reader.position < self._text_until:
             return False
         if self._are_calls_real or not (self._code.in_code or self._has_stray_marker):
             return True
@@ -121,6 +122,7 @@ class AnswerParser:
                 self._are_calls_real = True
                 return True
             self._text_until = verdict.end
+            self._follows_damaged_call = verdict.is_damaged and not self._code.in_code
         self._code.note_example()
         return False
 
@@ -135,7 +137,7 @@ class AnswerParser:
         if calls.count == before:
             return False
         self._space.clear()
-        self._after_call = True
+        self._after_call, self._follows_damaged_call = True, calls.is_unfinished
         if self._are_calls_real:
             yield from reader.accept(CLOSE)
         elif reader.cut_short:

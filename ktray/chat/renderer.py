@@ -37,9 +37,9 @@ class Renderer:
                 return self._continued(chat)
             messages = messages[:-1]
         text = thinking.settle(self._text(chat, messages, add_generation_prompt=True), chat, steered)
-        return text, "reasoning" if thinking.ends_open(text) else "after_reasoning" if thinking.ends_closed(
-            text
-        ) else "turn"
+        if thinking.ends_open(text):
+            return text, "reasoning"
+        return text, "after_reasoning" if thinking.ends_closed(text) else "turn"
 
     def _with_marks(self, chat: Chat) -> Chat:
         """The tags that an answer shows as text become tokens again when it is sent back. No other text has marks."""

@@ -107,3 +107,17 @@ def test_a_continued_message_may_have_opened_the_fence():
     prompt = codec.prepare_chat(Chat([QUESTION, Message("assistant", "So:\n```\n")], TOOLS, continues=True))
     text = f"{WRITTEN['hermes']}\n```"
     assert read_tokens(codec, prompt, codec.encode(f"{text}</s>")) == Answer(text)
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm", "qwen3-coder"])
+def test_a_doubled_closing_tag_costs_no_call(name):
+    text = WRITTEN[name].replace("</tool_call>", "</tool_call></tool_call>") + "\nDone."
+    assert answer_to(name, text).calls == CALLS
+
+
+@pytest.mark.parametrize("name", ["glm", "qwen3-coder"])
+@pytest.mark.parametrize("before", ["", "<think>", "I use <tool_call> now.\n"])
+def test_a_call_quoted_in_a_value_that_breaks_off_is_not_made(name, before):
+    outer = FORMATS[name].layout.render([("write_file", {"text": "$"})]).partition("$")[0]
+    calls = answer_to(name, before + outer + WRITTEN[name]).calls
+    assert not any(isinstance(arguments, dict) for _, arguments in calls)

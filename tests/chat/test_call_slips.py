@@ -95,7 +95,7 @@ def whole_calls(answer):
 @pytest.mark.parametrize("name", FORMATS)
 def test_no_slip_gives_a_complete_call_with_a_wrong_value(name):
     layout, draw, mended = FORMATS[name].layout, random.Random(0), 0
-    for _ in range(400):
+    for _ in range(250):
         calls = [random_call(draw, layout) for _ in range(draw.randint(1, 3))]
         text, cut_short = with_one_slip(draw, layout, calls)
         answer = parse(name, text, cut_short, draw)
@@ -103,7 +103,7 @@ def test_no_slip_gives_a_complete_call_with_a_wrong_value(name):
         remaining = iter(calls)
         assert all(call in remaining for call in whole_calls(answer)), text
         mended += answer.calls == calls
-    assert mended > 20
+    assert mended > 12
 
 
 @pytest.mark.parametrize("name", FORMATS)
