@@ -13,7 +13,6 @@ from ktray.weights.quant import FP8
 from ktray.weights.weight import CopiedWeight, Index, Weight
 
 BLOCK = FP8.block_size
-SCALE_SUFFIXES = ("_scale_inv", "_scale")  # DeepSeek's and compressed-tensors'. Despite the name, both multiply.
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class MappedFile:
         _libc.madvise(self.address + start, end - start, mmap.MADV_DONTNEED)
 
     def check_holds(self, name: str, end: int) -> None:
-        if end > len(self):
+        if end > self._size:
             raise ModelError(
                 f"{self.path} is truncated: tensor {name} ends at byte {end:,}, the file at {len(self):,}; "
                 "download it again"

@@ -56,7 +56,7 @@ def _damaged(file: MappedFile) -> ModelError:
 
 def _is_shape(sizes: list[Any]) -> bool:
     """An empty tensor's other sizes are not bounded by the file's, so they need a limit of their own."""
-    are_sizes = len(sizes) <= 8 and all(type(size) is int and size >= 0 for size in sizes)
+    are_sizes = len(sizes) <= 8 and {*map(type, sizes)} <= {int} and min(sizes, default=0) >= 0
     return are_sizes and math.prod(filter(None, sizes)) < 1 << 56
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ktray.errors import ModelError
-from ktray.weights.fp8 import SCALE_SUFFIXES, Fp8Codes
+from ktray.weights.fp8 import Fp8Codes
 from ktray.weights.weight import Weight
 
 
@@ -60,8 +60,8 @@ class Tensors(Mapping[str, Weight]):
         return [name for name, entry in entries if name not in scales and not isinstance(entry, Absent)]
 
     def _scales_name(self, name: str) -> str:
-        """Empty if the tensor has no scales."""
-        return next((name + suffix for suffix in SCALE_SUFFIXES if name + suffix in self._entries), "")
+        """DeepSeek's name for a tensor's scales, or else compressed-tensors'. Despite the names, both multiply."""
+        return f"{name}_scale_inv" if f"{name}_scale_inv" in self._entries else f"{name}_scale"
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

@@ -153,7 +153,8 @@ def write_deepseek_v3(folder):
         "vocab_size": 129280, "max_position_embeddings": 163840, "intermediate_size": 18432, "num_attention_heads": 128,
         "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
         "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 2048,
-        "n_group": 8, "topk_group": 4, "rope_theta": 10000, "quantization_config": FP8_CONFIG,
+        "n_group": 8, "topk_group": 4, "rope_theta": 10000, "num_nextn_predict_layers": 1,
+        "quantization_config": FP8_CONFIG,
     }  # fmt: skip
     attention = {"q_a_proj": (1536, 7168), "q_b_proj": (24576, 1536), "kv_a_proj_with_mqa": (576, 7168)}
     attention |= {"kv_b_proj": (32768, 512), "o_proj": (7168, 16384)}
