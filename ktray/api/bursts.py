@@ -1,7 +1,7 @@
 """Lets a burst of requests through Serve's proxy a few at a time, so that probes and running streams can pass it.
 
-Each request, and each disconnect, costs the proxy and the router some milliseconds, and both work in order. Hundreds at
-once would put seconds of work before the next /health and before every stream's next token.
+Each request, each disconnect and each MiB of a body costs the proxy and the router some milliseconds, and both work in
+order. Hundreds at once would put seconds of work before the next /health and before every stream's next token.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import asyncio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _AT_ONCE = 8
+_BYTES_PER_TURN = 1 << 20
 _PATIENCE_SECONDS = 1  # for a router that does not answer at all
 _PROBE_PATH = "/health/live"
 
@@ -24,11 +25,15 @@ class PaceBursts:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        arrival = object()
+        arrival, unpaced_bytes = object(), 0
 
         async def receive_in_turn() -> Message:
-            if (message := await receive())["type"] == "http.disconnect":
-                await self._wait_for_turn(scope, object())  # the router's work on it begins when this request ends
+            nonlocal unpaced_bytes
+            message = await receive()
+            unpaced_bytes += len(message.get("body", b""))
+            if message["type"] == "http.disconnect" or unpaced_bytes >= _BYTES_PER_TURN:
+                unpaced_bytes = 0
+                await self._wait_for_turn(scope, object())  # only a probe shows that the router has dealt with it
             return message
 
         try:

@@ -17,7 +17,7 @@ from ktray.api.uploads import Uploads
 
 # The threads for bodies of more than so many bytes. A request waits only for others of about its own size, and the
 # usual threads are left to small ones and to finished answers.
-_THREADS_BY_SIZE = {1 << 20: ThreadPoolExecutor(1), 32 << 10: ThreadPoolExecutor(2)}
+_THREADS_BY_SIZE = {1 << 20: ThreadPoolExecutor(2), 32 << 10: ThreadPoolExecutor(2)}
 _GRAMMAR_THREADS = ThreadPoolExecutor(2)
 
 

@@ -7,7 +7,7 @@ from ktray.api.unique_items import UniqueItems
 from ktray.chat.calls.schemas import Schema
 from ktray.chat.codec import Codec
 from ktray.chat.conversation import CallStart, Content, Part
-from ktray.chat.text_stream import StopFilter
+from ktray.chat.text_stream import TokenStopFilter
 
 
 class Reader(Protocol):
@@ -40,8 +40,8 @@ class PlainReader:
 class LateStopReader:
     """Looks for stop strings only after `min_tokens`. The reader that it wraps has none."""
 
-    def __init__(self, reader: Reader, stops: Sequence[str], min_tokens: int) -> None:
-        self._reader, self._stops, self._tokens_owed = reader, StopFilter(stops), min_tokens
+    def __init__(self, reader: Reader, stops: TokenStopFilter, min_tokens: int) -> None:
+        self._reader, self._stops, self._tokens_owed = reader, stops, min_tokens
 
     @property
     def stopped(self) -> str | None:
@@ -49,7 +49,8 @@ class LateStopReader:
 
     def push(self, token: int) -> list[Part]:
         self._tokens_owed -= 1
-        return self._until_stop(self._reader.push(token))
+        stand_in = self._stops.stand_in(token) if self._tokens_owed < 0 else ""
+        return self._until_stop(_content(stand_in) + self._reader.push(token))
 
     def finish(self, cut_short: bool) -> list[Part]:
         return self._until_stop(self._reader.finish(cut_short)) + _content(self._stops.flush())

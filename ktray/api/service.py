@@ -83,7 +83,8 @@ class Service:
         sets = sets_schema(query.constraint.schema) if query.constraint else None
         for number, encoded in enumerate(self._encode_all(query)):
             limit = self.defaults.token_limit(query, self.limits.context_length - len(encoded.tokens))
-            stop_tokens = self._stop_tokens(query, encoded.steering)
+            ends = () if query.ignore_eos and not encoded.steering.grammar else self.codec.end_tokens
+            stop_tokens = frozenset((*ends, *query.stop_tokens))
             request = Request(
                 tuple(encoded.tokens),
                 max(1, limit),
@@ -97,7 +98,7 @@ class Service:
             seeds = ((query.seed + _SEED_STEP * choice) % 2**64 for choice in range(query.choices))
             requests = (replace(request, sampling=_sampling(tuning, seed, self.limits.vocab_size)) for seed in seeds)
             yield [
-                Choice(index, each, _reader(encoded, query, sets), limit, query)
+                Choice(index, each, self._reader(encoded, query, sets), limit, query)
                 for index, each in enumerate(requests, number * query.choices)
             ]
 
@@ -129,7 +130,11 @@ class Service:
         return _Encoded(prepared.tokens, partial(self.codec.chat_stream, prepared), steering)
 
     def _grammar(self, constraint: Constraint | None) -> str | None:
-        return (constraint.grammar or self.codec.json_grammar(constraint.schema or {})) if constraint else None
+        if constraint is None:
+            return None
+        if constraint.grammar and self.codec.vocabulary:  # without one, the codec says what is missing
+            return constraint.grammar
+        return self.codec.json_grammar(constraint.schema or {})
 
     @contextmanager
     def _encoding(self, param: str, constraint: Constraint | None) -> Iterator[None]:
@@ -139,11 +144,14 @@ class Service:
             except PromptTooLongError as error:
                 raise ContextError(error.tokens, self.limits.context_length, param, error.exact) from None
 
-    def _stop_tokens(self, query: Query, steering: Steering) -> frozenset[int]:
-        tokens = {*query.stop_tokens, *(() if query.ignore_eos and not steering.grammar else self.codec.end_tokens)}
-        if query.min_tokens and (vocabulary := self.codec.vocabulary):  # `LateStopReader` sees no control tokens
-            tokens |= vocabulary.control_tokens.intersection(map(vocabulary.tokenizer.token_to_id, query.stops))
-        return frozenset(tokens)
+    def _reader(self, encoded: _Encoded, query: Query, sets: Schema | None) -> Reader:
+        reader: Reader
+        with blaming("stop"):
+            if query.min_tokens:
+                reader = LateStopReader(encoded.reader(()), self.codec.stop_filter(query.stops), query.min_tokens)
+            else:
+                reader = encoded.reader(query.stops)
+        return SetReader(reader, sets) if sets else reader
 
 
 def _constrained(chat: Chat, constraint: Constraint | None) -> Chat:
@@ -153,14 +161,6 @@ def _constrained(chat: Chat, constraint: Constraint | None) -> Chat:
         message = f"{constraint.field} leaves the model no way to call a tool; leave out one of the two"
         raise ApiError(message, constraint.field)
     return ChatWithGrammar(**vars(chat), grammar=constraint.grammar)
-
-
-def _reader(encoded: _Encoded, query: Query, sets: Schema | None) -> Reader:
-    with blaming("stop"):
-        reader = encoded.reader(() if query.min_tokens else query.stops)
-    if query.min_tokens and query.stops:
-        reader = LateStopReader(reader, query.stops, query.min_tokens)
-    return SetReader(reader, sets) if sets else reader
 
 
 def _check_text(prompts: Sequence[Prompt]) -> None:

@@ -39,7 +39,7 @@ class Uploads:
             await self._receive(request, upload)
             yield upload.body
         finally:
-            self._held -= len(upload.body)
+            self._let_go(upload)
 
     async def _receive(self, request: Request, upload: _Upload) -> None:
         clock = asyncio.get_running_loop().time
@@ -77,10 +77,15 @@ class Uploads:
 
     def _drop(self, upload: _Upload) -> None:
         del self._large[upload]
-        self._held -= len(upload.body)
-        upload.body, upload.is_dropped = bytearray(), True
+        self._let_go(upload)
+        upload.is_dropped = True
         if not upload.timeout.expired():
             upload.timeout.reschedule(0)
+
+    def _let_go(self, upload: _Upload) -> None:
+        """Frees the bytes now, since an error's traceback may keep the upload until the next garbage collection."""
+        self._held -= len(upload.body)
+        upload.body = bytearray()
 
 
 def _no_room() -> ApiError:

@@ -20,7 +20,9 @@ def trial_error(grammar: str) -> str:
         result = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:
         return f"it did not compile within {_PATIENCE_SECONDS} s"
-    if result.returncode:
+    if result.returncode > 0:
+        raise RuntimeError(f"the trial of a grammar failed: {result.stderr.decode(errors='replace')}")
+    if result.returncode < 0:  # a signal
         return f"it nests too deeply, or takes over {_CPU_SECONDS} s or {_MEMORY_BYTES >> 20} MiB to compile"
     return result.stdout.decode()
 

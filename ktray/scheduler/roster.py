@@ -140,7 +140,9 @@ class Roster:
             return [sequence for sequence in queue[:1] if is_full or sequence.number in self._declined]
 
         for first in blocked(self.waiting):
-            if self._is_due(first) and served and served[-1].number > first.number:
+            # A short request was passed only while its guide was opened, which is no reason to pause a stream.
+            is_owed = first.number in self._declined or not self._is_short(first)
+            if is_owed and self._is_due(first) and served and served[-1].number > first.number:
                 return served[-1]
         for long in (sequence for sequence in served if len(sequence.pages) > _LONG * self._pages):
             if any(map(self._is_short, stuck + blocked(self._queue()))):

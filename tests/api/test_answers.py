@@ -157,6 +157,7 @@ def test_a_model_without_a_tokenizer_answers_token_ids_and_refuses_text(bare_ser
     for path, body, param in [
         ("/v1/completions", {"prompt": "a"}, "prompt"),
         ("/v1/completions", {"prompt": [1], "stop": "a"}, "stop"),
+        ("/v1/completions", {"prompt": [1], "guided_regex": "a"}, "guided_regex"),
         ("/v1/chat/completions", {"messages": HELLO}, "messages"),
     ]:
         status, answer = bare_server.call("POST", path, body)

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from ktray.chat.grammar_tokenizer import grammar_tokenizer
 from ktray.messages.generation import Output, Steering
 from tests.api.samples import AGENT_CONTEXT, ASK, CITY, WEATHER
-from tests.chat.files import EOS
+from tests.chat.files import BOS, EOS
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BODIES = {
@@ -148,8 +148,9 @@ def test_a_stop_waits_for_min_tokens_and_can_be_kept(agent, path, fields, text):
 
 
 def test_a_stop_string_that_is_a_control_token_also_waits_for_min_tokens(agent):
-    control = min(agent.codec.vocabulary.control_tokens - agent.codec.end_tokens)
-    assert control in sent(agent, CHAT, stop=agent.codec.spelling(control).decode(), min_tokens=1).stop_tokens
+    agent.engine.script = [Output((97, BOS, 98, BOS, 99), "length")]
+    (choice,) = post(agent, COMPLETIONS, {"stop": "<s>", "min_tokens": 2})[1]["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("ab", "stop")
 
 
 # What llama.cpp's page, Open WebUI and vLLM's clients send when nothing is asked of these.

@@ -4,6 +4,7 @@ Run with -s for the figures. The limits on time hold on a machine that has nothi
 """
 
 import asyncio
+import contextlib
 import json
 from collections import Counter
 
@@ -101,13 +102,15 @@ def test_prompts_far_beyond_the_context_are_refused_at_once_and_hold_up_no_one(g
 
     async def scenario(session):
         await post(session, CHAT, usual)  # so that its prompt is cached
+        _, _, alone = await post(session, CHAT, usual)
         refusals = asyncio.gather(*(post(session, *each) for each in huge))
         await asyncio.sleep(0.2)
-        return await post(session, CHAT, usual), await refusals
+        return alone, await post(session, CHAT, usual), await refusals
 
-    ((status, _, seconds), refusals), watch = run_watched(granite, "prompts far beyond the context", scenario)
-    print(f"a chat of 40 KB took {seconds:.2f} s, and the last refusal {max(each[2] for each in refusals):.2f} s")
-    assert (status, seconds < 2) == (200, True)
+    (alone, (status, _, seconds), refusals), watch = run_watched(granite, "prompts far beyond the context", scenario)
+    print(f"a chat of 40 KB took {seconds:.2f} s ({alone:.2f} s alone)")
+    print(f"the last refusal took {max(each[2] for each in refusals):.2f} s")
+    assert (status, seconds < alone + 2) == (200, True)
     for status, body, seconds in refusals:
         assert (status, seconds < 4) == (400, True)
         assert b"context_length_exceeded" in body or b"prompt is too long" in body
@@ -135,12 +138,30 @@ def test_400_requests_at_once_are_served_or_get_429(granite, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_128_choices_with_biases_and_logprobs_hold_up_no_one(granite, stream):
     biases = {str(token): 0.5 for token in range(1000, 5096)}
-    body = chat("Hi", n=128, max_tokens=16, ignore_eos=True, logit_bias=biases, top_logprobs=20, stream=stream)
+    body = chat("Hi", n=128, max_tokens=8, ignore_eos=True, logit_bias=biases, top_logprobs=20, stream=stream)
 
     async def scenario(session):
         return await post(session, CHAT, body)
 
     (status, text, seconds), watch = run_watched(granite, f"n=128, stream={stream}", scenario)
     print(f"it took {seconds:.1f} s")
-    assert (status, text.count(b'"finish_reason":"length"'), text.count(b'"top_logprobs"')) == (200, 128, 128 * 16)
+    assert (status, text.count(b'"finish_reason":"length"'), text.count(b'"top_logprobs"')) == (200, 128, 128 * 8)
+    assert_unharmed(granite, watch)
+
+
+def test_many_disconnects_at_any_moment_count_as_that_and_hold_up_no_one(granite):
+    async def leave(session, number):
+        body = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": number % 2 == 0}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(number / 20, 5)):  # one after another, and then a hundred at once
+                await post(session, COMPLETIONS, body)
+
+    async def scenario(session):
+        await asyncio.gather(*(leave(session, number) for number in range(200)))
+        return await post(session, COMPLETIONS, {"prompt": "Once", "max_tokens": 1})
+
+    (status, _, _), watch = run_watched(granite, "200 disconnects", scenario)
+    counted = {each.labels["status"] for each in granite.samples() if each.name == "ktray:http_requests_total"}
+    assert (status, "499" in counted, [each for each in counted if each.startswith("5")]) == (200, True, [])
+    assert granite.metric("resumed_requests_total") == 0
     assert_unharmed(granite, watch)

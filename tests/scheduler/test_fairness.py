@@ -6,7 +6,7 @@ import pytest
 
 from ktray.kvcache.tiers import TierPlan
 from ktray.messages.generation import Request
-from tests.scheduler.machine import NO_TIERS, TURN, Machine, expected_tokens
+from tests.scheduler.machine import MAX_STALL, NO_TIERS, TURN, Machine, expected_tokens
 from tests.scheduler.test_reuse import text
 
 RAM = TierPlan(256, True, False, 16)
@@ -88,3 +88,17 @@ def test_stuck_writes_do_not_end_the_turns():
     short, arrived = machine.add(Request(text(10, 1), 3)), machine.now
     machine.run_until(lambda: short.finish_reason)
     assert machine.token_times[short][0] - arrived < TURN
+
+
+def test_a_stream_that_began_while_older_requests_guides_were_opened_is_not_paused_for_them():
+    machine = slow_machine(RAM, max_sequences=2)
+    choices = [machine.add(Request(text(4, seed), 40)) for seed in range(6)]
+    for choice in choices:
+        choice.is_ready = False
+    stream = machine.add(Request(text(4, 9), 100))
+    machine.run_until(lambda: machine.token_times[stream])
+    for choice in choices:
+        choice.is_ready = True
+    machine.drain()
+    assert all(choice.finish_reason for choice in choices)
+    assert max(b - a for a, b in itertools.pairwise(machine.token_times[stream])) <= MAX_STALL
