@@ -40,9 +40,8 @@ class Dispatcher:
             record_of(request.scope).model = model.name
             with model.traffic.places(1):
                 service = await model.open_service(request.scope.get("state", {}).get("key_name", ""))
-                return await in_thread(
-                    _GRAMMAR_THREADS if fields.has_own_grammar else threads, _answer, route, service, fields
-                )
+                threads = _GRAMMAR_THREADS if fields.has_own_grammar else threads
+                return await in_thread(threads, _answer, route, service, fields)
 
 
 def asked_model(request: Request) -> str:

@@ -134,7 +134,8 @@ class Service:
             return None
         if constraint.grammar and self.codec.vocabulary:  # without one, the codec says what is missing
             return constraint.grammar
-        return self.codec.json_grammar(constraint.schema or {})
+        with blaming(constraint.field, constraint.field):
+            return self.codec.json_grammar(constraint.schema or {})
 
     @contextmanager
     def _encoding(self, param: str, constraint: Constraint | None) -> Iterator[None]:
