@@ -42,6 +42,7 @@ ENV HOME=/home/ktray \
     RAY_worker_niceness=0 \
     RAY_memory_monitor_refresh_ms=0 \
     RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=ktray.api.proxy.middleware \
+    RAY_preload_python_modules=ktray.cluster.worker_setup \
     XDG_CACHE_HOME=/cache \
     FLASHINFER_WORKSPACE_BASE=/cache \
     CUDA_CACHE_PATH=/cache/cuda

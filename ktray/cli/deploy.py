@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from typing import Any
 
 import ray
@@ -18,7 +20,7 @@ from rich.progress import TaskID
 
 from ktray.api.access import ApiKey
 from ktray.cli.listener import Listener
-from ktray.cluster.application import ROUTER, bind_application
+from ktray.cluster.application import ROUTER, bind_application, engine_names
 from ktray.cluster.reporter import EventQueue, Reporter
 from ktray.errors import KtrayError
 from ktray.messages.progress import Event, Failure, Note, Progress, Ready, Waiting
@@ -26,6 +28,7 @@ from ktray.settings import Settings
 
 _APPLICATION = "ktray"
 _NOTICE_SECONDS = 1.5
+_ENDING_SECONDS = 5
 _FLUSH_SECONDS = 0.5  # for the last bytes to pass from the router through Serve's proxy
 
 
@@ -64,7 +67,7 @@ def deploy_and_follow(
             for event in events:
                 _show(event, console)
         except KeyboardInterrupt:
-            asyncio.run(_drain(models[0].drain_timeout, console))
+            _stop(models, console)
             raise
     finally:
         if shared_cluster:
@@ -79,12 +82,26 @@ def _deploy(models: Sequence[Settings], key: ApiKey | None, url: str, report: Re
         report(Failure(f"the server did not start: {_last_line(error)}"))
 
 
-async def _drain(seconds: float, console: Console) -> None:
-    notice = f"Waiting up to {seconds:g} s for running requests; Ctrl-C again ends them"
-    asyncio.get_running_loop().call_later(_NOTICE_SECONDS, console.print, notice)
-    with contextlib.suppress(RayError, RayServeException, TimeoutError):
-        await serve.get_deployment_handle(ROUTER, _APPLICATION).broadcast("drain").results_async(timeout_s=seconds)
-        await asyncio.sleep(_FLUSH_SECONDS)
+def _stop(models: Sequence[Settings], console: Console) -> None:
+    """Lets running requests finish. Those that outlast the timeout or a second signal are ended with an error."""
+    loop = asyncio.new_event_loop()  # in a thread of its own, so that a signal interrupts only the wait for it
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    seconds = models[0].drain_timeout
+    drained = asyncio.run_coroutine_threadsafe(_call_replicas(ROUTER, "drain"), loop)
+    with contextlib.suppress(KeyboardInterrupt):
+        if futures.wait([drained], min(seconds, _NOTICE_SECONDS)).not_done:
+            console.print(f"Waiting up to {seconds:g} s for running requests; Ctrl-C again ends them")
+            futures.wait([drained], max(0, seconds - _NOTICE_SECONDS))
+    if not drained.done():
+        for name in engine_names(models):
+            asyncio.run_coroutine_threadsafe(_call_replicas(name, "end_requests"), loop)
+        futures.wait([drained], _ENDING_SECONDS)
+    time.sleep(_FLUSH_SECONDS)
+
+
+async def _call_replicas(deployment: str, method: str) -> None:
+    with contextlib.suppress(RayError, RayServeException):
+        await serve.get_deployment_handle(deployment, _APPLICATION).broadcast(method).results_async()
 
 
 def _events(queue: Any) -> Iterator[Event]:

@@ -10,8 +10,10 @@ import typer
 
 from ktray.cli.listener import Listener
 from ktray.cli.portable import portable
-from ktray.cli.watchdog import clean_up_and_exit, fork_under_watchdog, interrupt_on_signals
-from ktray.cluster.environment import embedded_environment, joining_environment
+from ktray.cli.watchdog import clean_up_and_exit, deaf_children, fork_under_watchdog, interrupt_on_signals
+from ktray.cluster.environment import enter_embedded_environment, joining_environment
+from ktray.cluster.log_output import lose_unwritable_output
+from ktray.cluster.temp_folder import keep_folder
 from ktray.errors import KtrayError
 from ktray.settings import Settings, check_names
 
@@ -38,6 +40,7 @@ def serve(
     listener.check_tls()
     models = [settings, *(settings.model_copy(update={"model": model, "model_name": None}) for model in also or ())]
     check_names(models)
+    lose_unwritable_output()
     scratch = fork_under_watchdog(settings.drain_timeout)
     status = 1
     try:
@@ -45,7 +48,6 @@ def serve(
 
         key, models = ApiKey.find(api_key, settings.api_key_file), [*map(portable, models)]
         models = _join(models, address, verbose) if address else _embed(models, listener, scratch, verbose)
-        interrupt_on_signals()  # Ray has put in a handler of its own
 
         from ktray.cli.deploy import deploy_and_follow
 
@@ -84,11 +86,15 @@ def _embed(models: list[Settings], listener: Listener, scratch: Path, verbose: b
         path, wait = unambiguous(locate_model(settings.model)), min(settings.cluster_wait, _EMBEDDED_WAIT)
         located.append(settings.model_copy(update={"model": str(path), "cluster_wait": wait}))
     print("Starting Ray", file=sys.stderr)
-    os.environ.update(embedded_environment(scratch))
+    scratch.mkdir(0o700, parents=True, exist_ok=True)  # a cleaner may have removed it during a long download
+    if overruled := enter_embedded_environment(scratch):
+        print(f"Ignoring {', '.join(overruled)}, since ktray sets up the Ray that it starts", file=sys.stderr)
 
     from ktray.cluster.local import start_ray
 
-    start_ray(scratch, replicas * store_bytes, verbose, num_gpus=len(hardware.gpus))
+    with deaf_children():
+        start_ray(scratch, replicas * store_bytes, verbose, num_gpus=len(hardware.gpus))
+    keep_folder(scratch)
     return located
 
 
@@ -98,4 +104,5 @@ def _join(models: list[Settings], address: str, verbose: bool) -> list[Settings]
     from ktray.cluster.local import join_ray
 
     join_ray(address, verbose)
+    interrupt_on_signals()  # Ray has put in a handler of its own
     return models

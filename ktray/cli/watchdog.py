@@ -13,6 +13,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
@@ -56,6 +57,20 @@ def interrupt_on_signals() -> None:
 
     for number in _STOP_SIGNALS:
         signal.signal(number, interrupt)
+
+
+@contextlib.contextmanager
+def deaf_children() -> Iterator[None]:
+    """Processes that start inside, and their descendants, get no stop signal. This one gets its own afterwards.
+
+    A service manager may signal every process at once, and requests can finish only if Ray's stay.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        interrupt_on_signals()  # in case a library has put in a handler of its own
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
 
 def clean_up_and_exit(scratch: Path, status: int) -> NoReturn:

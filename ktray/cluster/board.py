@@ -1,4 +1,4 @@
-"""Where a replica that cannot answer yet tells the routers how it is doing: a few keys in the cluster's own store."""
+"""A few keys in the cluster's own store, for what a replica tells the routers while it loads, and its successors."""
 
 import json
 from dataclasses import dataclass
@@ -11,6 +11,15 @@ from ktray.messages.progress import Event, Failure, Progress, Waiting
 
 _NAMESPACE = b"ktray"
 _STATE, _TASK = "state", "task/"
+
+
+def note_free_gpu_bytes(uuid: str, count: int) -> None:
+    """What a replica found free on a GPU, which is what its successor can count on."""
+    internal_kv._internal_kv_put(f"gpu/{uuid}", str(count), namespace=_NAMESPACE)
+
+
+def free_gpu_bytes_before_load(uuid: str) -> int:
+    return int(internal_kv._internal_kv_get(f"gpu/{uuid}", namespace=_NAMESPACE) or 0)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The engine as a Serve deployment."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from dataclasses import asdict, replace
@@ -14,17 +15,21 @@ from ktray.cluster.fingerprint import Fingerprint, same_model
 from ktray.cluster.replica import Replica
 from ktray.cluster.reporter import Reporter
 from ktray.cluster.weight_guard import RESTART_ADVICE
-from ktray.errors import RequestError, UnavailableError
+from ktray.errors import KtrayError, RequestError, UnavailableError
 from ktray.messages.generation import EngineLimits, Health, Output, Request
 from ktray.planner.outline import outline
 from ktray.planner.work import Work
 from ktray.settings import Settings
+
+# A replica that cannot load stays this long, with the cause in /health. Serve would try again without any pause.
+_FAILED_SECONDS = 10
 
 
 class EngineDeployment:
     """The constructor loads the model, so Serve calls the replica running only once it can answer."""
 
     _replica: Replica | None = None
+    _is_shutting_down = False
 
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, replicas: int, deploy_id: str, report: Reporter
@@ -33,9 +38,13 @@ class EngineDeployment:
         context = serve.get_replica_context()
         label = report.label + f"replica {_rank()}: " * (settings.most_replicas > 1)
         report = replace(report, board=Board(context.app_name, context.deployment, deploy_id), label=label)
-        with report.starting("the engine"):
-            replica = Replica(settings, report, replicas, ray.get_runtime_context().current_actor)
-            await replica.start()
+        try:
+            with report.starting("the engine"):
+                replica = Replica(settings, report, replicas, ray.get_runtime_context().current_actor)
+                await replica.start()
+        except KtrayError:
+            await asyncio.sleep(_FAILED_SECONDS)
+            raise
         self._replica, self._engine, self._plan = replica, replica.engine, replica.plan
 
     async def generate(
@@ -51,13 +60,24 @@ class EngineDeployment:
             raise RequestError(f"This model's maximum context length is now {self._plan.context_length} tokens.")
         request = request if request.max_tokens <= room else replace(request, max_tokens=room)
         assert self._replica
-        async with contextlib.aclosing(self._replica.generate(request)) as outputs:
-            async for output in outputs:
-                yield output
+        try:
+            async with contextlib.aclosing(self._replica.generate(request)) as outputs:
+                async for output in outputs:
+                    yield output
+        except UnavailableError as error:
+            if self._is_shutting_down:  # after an `UnavailableError`, the router would look for another replica
+                raise KtrayError(str(error)) from None
+            raise
+
+    async def end_requests(self) -> None:
+        """For a shutdown that can wait no longer. Their clients get an error instead of a broken connection."""
+        self._is_shutting_down = True
+        self._engine.fail("the server is shutting down, and could not finish this answer")
 
     async def status(self, *, router_has: Fingerprint) -> tuple[str, Health, EngineLimits]:
         assert self._replica
-        health = Health("failed", 0, cause) if (cause := self._mismatch(router_has)) else self._replica.health
+        mismatch = self._mismatch(router_has)
+        health = Health("failed", 0, mismatch) if mismatch else self._replica.reported_health()
         return self._plan.settings.model, health, self._limits()
 
     async def stats(self) -> dict[str, Any]:

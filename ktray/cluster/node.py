@@ -15,6 +15,7 @@ import ray
 from ktray.cluster.core_claims import CoreClaims
 from ktray.cluster.fingerprint import Fingerprint, fingerprint
 from ktray.cluster.member import TICK_SECONDS, WATCH_THREAD, ProcessId, Watched
+from ktray.cluster.temp_folder import keep_folder
 from ktray.errors import UnavailableError
 from ktray.experts.slices import SliceFile
 from ktray.kvcache.disk.weights import WeightFiles
@@ -38,6 +39,7 @@ class NodeActor(Watched):
         self._kept: dict[str, SliceFile] = {}
         self._silent_ticks = 0
         self._probed_files: ModelFiles | None = None
+        keep_folder(Path(ray.get_runtime_context().worker.node.get_session_dir_path()))
 
     @ray.method(concurrency_group=WATCH_THREAD)
     def ping(self) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Coroutine
 from typing import Any, TypeVar
 
+from ktray.cluster.board import note_free_gpu_bytes
 from ktray.cluster.crew import Crew
 from ktray.cluster.failures import MustReload
 from ktray.cluster.member import TICK_SECONDS, all_of, finishes
@@ -21,6 +22,7 @@ from ktray.settings import Settings
 T = TypeVar("T")
 
 _FORGIVING_SECONDS = 600  # without a failure, after which earlier ones no longer count
+_RECOVERY_PATIENCE = 3  # times the hang timeout, after which a replica that is recovering no longer counts as ready
 _ENGINE_PATIENCE = 2  # times an actor's, since losing the engine costs a whole load
 
 
@@ -34,7 +36,7 @@ class Replica:
         self._held: list[Held] = []
         self._step_seconds = 0.0  # that the slowest work in flight has taken
         self._tries = self._successes = 0
-        self._recovered_at = 0.0
+        self._interrupted_at = self._recovered_at = 0.0
         self._guard: object = None
         self._supervisor: asyncio.Task[None] | None = None
 
@@ -43,6 +45,8 @@ class Replica:
         self._placement = await place(self._settings, self._replicas, self._report)
         self.plan = plan = self._placement.plan
         self._report.clear()
+        for gpu in filter(None, {stage.gpu for stage in plan.stages}):
+            note_free_gpu_bytes(gpu.uuid, gpu.free_bytes)
         self.engine = Engine(plan, self._interrupt)
         self.crew = Crew(self._placement, self.engine.metrics, self._report, self._interrupt)
         try:
@@ -79,6 +83,13 @@ class Replica:
             self._supervisor.cancel()
         self.crew.close()
 
+    def reported_health(self) -> Health:
+        """During a long recovery requests still wait, but probes must learn that none is being answered."""
+        seconds = time.monotonic() - self._interrupted_at
+        if self.health.status == "recovering" and seconds > _RECOVERY_PATIENCE * self._settings.hang_timeout:
+            return Health("loading", 1, f"it has been recovering for {seconds:.0f} s: {self.health.cause}")
+        return self.health
+
     async def stats(self) -> EngineStats:
         self.engine.check()
         gpu_bytes = 0
@@ -91,7 +102,7 @@ class Replica:
     def _interrupt(self, cause: str) -> None:
         """While it is not running, the call that meets a failure reports it."""
         if self.health.status == "ok":
-            self.health = Health("recovering", 1, cause)
+            self.health, self._interrupted_at = Health("recovering", 1, cause), time.monotonic()
             self._held = self.engine.suspend(cause)
             self._interrupted.set()
 

@@ -1,6 +1,7 @@
 """The key, TLS and stalled clients, through Serve's own proxy."""
 
 import json
+import re
 import shutil
 import socket
 import ssl
@@ -9,11 +10,13 @@ import sys
 import urllib.error
 import urllib.request
 
+import openai
 import pytest
 
 from ktray.cli.listener import Listener
 from ktray.errors import KtrayError
-from tests.support.server import KTRAY, Server, wait_until
+from tests.support.oracle import greedy_requests
+from tests.support.server import KTRAY, Server, answer, wait_until
 from tests.support.tiny import tiny_model
 
 KEY = "open-sesame"
@@ -67,6 +70,28 @@ def test_a_server_with_tls_and_a_key_answers_only_with_both_and_logs_neither_key
         logs = [file.read_text(errors="replace") for file in server.scratch.rglob("logs/**/*") if file.is_file()]
         assert any("Router" in log for log in logs)
         assert not any(secret in log for log in (*logs, server.output) for secret in (KEY, "private words"))
+
+
+@pytest.mark.slow
+def test_each_named_key_has_its_own_cache_and_the_unnamed_one_finds_what_a_keyless_server_stored(tmp_path):
+    model = tiny_model("qwen3", "safetensors")
+    (request,), options = greedy_requests(model, [100], 2), ["--device", "cpu", "--cache-dir", tmp_path / "cache"]
+    with Server(model.path, *options) as server:
+        assert answer(server.wait_until_ready().client, request)[1] == 0
+        for headers in ({"Origin": "https://other.example"}, {"Host": "other.example"}):
+            with pytest.raises(openai.PermissionDeniedError, match=r"other\.example"):
+                answer(server.client.with_options(default_headers=headers), request)
+        proxied = {"Host": "llm.example", "X-Forwarded-For": "192.0.2.1"}
+        assert answer(server.client.with_options(default_headers=proxied), request)[1] == 96
+        server.wait_until_saved()
+
+    (tmp_path / "keys").write_text('"old"\nana: first\nben: second\nana: third\n')
+    with Server(model.path, *options, "--api-key-file", tmp_path / "keys") as server:
+        server.wait_until_ready()
+        keys = ["first", "second", "old", "third", "second"]
+        assert [answer(server.client.with_options(api_key=key), request)[1] for key in keys] == [0, 0, 96, 96, 96]
+        wait_until(lambda: server.output.count("route=") == len(keys))
+        assert sorted(re.findall(r"(?m)^time=\S+ .* key_name=(\S+)", server.output)) == ["ana", "ana", "ben", "ben"]
 
 
 @pytest.mark.slow
