@@ -1,7 +1,7 @@
 """Replicas, models, redeploys and lost nodes, on one cluster that `serve deploy` changes from test to test."""
 
-import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import openai
@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.pipeline import Pipeline
 from tests.support.ray_cluster import application, started_cluster
-from tests.support.server import answer, get_json, is_healthy, pinned_cpus, wait_until
+from tests.support.server import answer, complete, get_json, is_gone, is_healthy, pinned_cpus, wait_until
 from tests.support.streams import Streams, varied_requests
 from tests.support.tiny import tiny_model
 
@@ -127,19 +127,76 @@ def test_a_redeploy_may_change_the_replicas_and_the_model_and_no_answer_mixes_tw
     models = {"first": model, "second": tiny_model("granite", "gguf-quant")}
     (request,) = varied_requests(models["second"], 1, 20, 8)
     expected = {name: alone(each, [request])[0] for name, each in models.items()}
+    refusals = set()
 
     def answers_as(name, replicas):
-        with contextlib.suppress(openai.InternalServerError, openai.NotFoundError):
-            options = {"max_tokens": 8, "temperature": 0, "extra_body": {"return_token_ids": True}}
+        options = {"max_tokens": 8, "temperature": 0, "extra_body": {"return_token_ids": True}}
+        try:
             reply = cluster.client.completions.create(model="any", prompt=request.prompt, **options)
-            assert reply.choices[0].token_ids == expected[reply.model]
-            return reply.model == name and cluster.metric("replicas_ready") == replicas
+        except openai.APIStatusError as error:
+            refusals.add((error.status_code, error.code))
+            return False
+        assert reply.choices[0].token_ids == expected[reply.model]
+        return reply.model == name and cluster.metric("replicas_ready") == replicas
 
     cluster.deploy(application(model=str(model.path), model_name="first"))
     for name, replicas in [("first", 2), ("second", 1)]:
         cluster.submit(application(model=str(models[name].path), model_name=name, replicas=replicas))
         wait_until(partial(answers_as, name, replicas), 300)
     wait_until(lambda: cluster.status()["status"] == "RUNNING")
+    assert refusals <= {(503, "engine_unavailable")}
+
+
+def refused_redeploy(cluster, config, cause):
+    """Requests are sent all the while, and every one is answered."""
+    (request,) = varied_requests(tiny_model("qwen3", "gguf-quant"), 1, 20, 4)
+    expected, before = complete(cluster.client, request), cluster.processes("StageActor")
+
+    def has_failed():
+        assert complete(cluster.client, request) == expected
+        status = cluster.status()
+        return status["status"] == "DEPLOY_FAILED" and cause in " ".join(str(status).split())
+
+    cluster.submit(config)
+    wait_until(has_failed, 400)
+    wait_until(lambda: has_failed() and cluster.processes("StageActor") == before)
+
+
+def test_a_bad_config_is_refused_before_the_running_one_is_stopped(cluster, model, tmp_path):
+    """The running replica has the whole node."""
+    good = {"model": str(model.path)}
+    cluster.deploy(application(**good))
+    for change, cause in [
+        ({"chunk_sise": 1}, "did you mean chunk_size"),
+        ({"model": str(tmp_path / "typo.gguf")}, "typo.gguf does not exist"),
+        ({"stages": 9}, "more than the model's 3 layers"),
+        ({"kv_tokens": 10**10}, "short"),
+        ({"device": "cuda", "cluster_wait": 0}, "needs an NVIDIA GPU"),
+        ({"chat_template": "typo.jinja"}, "typo.jinja is neither a file"),
+        ({"api_key_file": str(tmp_path / "typo")}, "--api-key-file"),
+    ]:
+        refused_redeploy(cluster, application(**good | change), cause)
+    cluster.submit(application(**good, context_length=5000))
+    wait_until(lambda: cluster.status()["status"] == "RUNNING" and cluster.stats()["context_length"] == 5000, 300)
+
+
+def test_with_room_for_both_the_old_replica_serves_until_a_new_one_has_loaded(cluster, model):
+    """The first new one passes the check, and then loses its stage while it loads."""
+    old, new = ({"model": str(each.path), "expert_threads": 1} for each in (model, tiny_model("granite", "gguf-quant")))
+    cluster.deploy(application(**old))
+    (stage,) = cluster.processes("StageActor")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: wait_until(lambda: {*cluster.processes("StageActor")} - {stage}, 400).pop().kill())
+        refused_redeploy(cluster, application(**new), "stage 0 died")
+    assert [each.id for each in cluster.client.models.list()] == [model.path.stem]
+
+    def is_replaced():
+        assert cluster.client.completions.create(model="any", prompt=[1], max_tokens=2).usage.prompt_tokens == 1
+        return is_gone(stage) and cluster.status()["status"] == "RUNNING"
+
+    cluster.submit(application(**old, context_length=5000))
+    wait_until(is_replaced, 400)
+    assert cluster.stats()["context_length"] == 5000
 
 
 def test_a_replica_that_gives_up_is_a_clear_503_and_then_replaced(cluster, model):
