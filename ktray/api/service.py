@@ -21,7 +21,8 @@ from ktray.chat.prompt import offered_tools
 from ktray.messages.generation import EngineClient, EngineLimits, Request, Sampling, Steering
 
 MAX_CHOICES = 256  # of all prompts together
-MAX_CHARACTERS = 8 << 20  # about two million tokens, whose encoding takes seconds and a gigabyte
+MAX_CHARACTERS = 8 << 20  # about two million tokens
+_ALWAYS_COUNTED = 1 << 18  # tokens, however short the context is
 # Samplers work in float32, where a smaller temperature or top_p may round to zero.
 _GREEDY_BELOW = 1e-6
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # and their neutral values
@@ -48,12 +49,16 @@ class Service:
     key_name: str  # of the API key that the request came with
 
     def tokens(self, prompt: Chat | str, add_bos: bool = True, constraint: Constraint | None = None) -> Sequence[int]:
-        """However many there are. A constraint can change how a chat's prompt ends."""
+        """Also beyond the context, since agents count to learn how much to drop. A constraint can change a chat."""
         _check_text([prompt])
-        if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, constraint, limit=None).tokens
-        with blaming("prompt"):
-            return self.codec.encode(prompt, add_bos=add_bos)
+        limit = max(_ALWAYS_COUNTED, 2 * self.limits.context_length)
+        try:
+            if isinstance(prompt, Chat):
+                return self._encode_chat(prompt, constraint, limit).tokens
+            with self._encoding("prompt", None):
+                return self.codec.encode(prompt, add_bos, limit)
+        except ContextError as error:
+            raise too_large(f"the prompt has {error.count} tokens, and at most {limit} are counted") from None
 
     def spell(self, tokens: Sequence[int]) -> str:
         return b"".join(map(self.codec.spelling, tokens)).decode(errors="replace")
@@ -120,7 +125,7 @@ class Service:
             self.check_tokens(encoded.tokens, param)
             yield encoded
 
-    def _encode_chat(self, chat: Chat, constraint: Constraint | None, limit: int | None) -> _Encoded:
+    def _encode_chat(self, chat: Chat, constraint: Constraint | None, limit: int) -> _Encoded:
         chat = _constrained(self.defaults.with_thinking(chat), constraint)
         with self._encoding("messages", constraint):
             prepared = self.codec.prepare_chat(chat, limit)

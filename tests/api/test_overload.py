@@ -87,6 +87,18 @@ def test_a_prompt_far_beyond_the_context_is_refused_in_each_protocols_words_with
         assert (status, words in str(answer), "1600000" in str(answer)) == (400, True, False), answer
 
 
+def test_counting_goes_beyond_the_context_but_not_without_end(server):
+    status, answer = server.call("POST", "/tokenize", {"prompt": "7" * 50_000})
+    assert (status, len(answer["tokens"]) >= 50_000 / 3) == (200, True)
+    digits = "7" * 1_500_000
+    chat = {"messages": [{"role": "user", "content": digits}]}
+    for path, body in [("/tokenize", {"prompt": digits}), ("/v1/messages/count_tokens", chat)]:
+        status, answer = server.call("POST", path, body)
+        assert status == 413
+        assert "at least" in answer["error"]["message"]
+        assert "at most 262144 are counted" in answer["error"]["message"]
+
+
 def test_a_panic_in_a_rust_library_is_a_plain_500(server, monkeypatch):
     class PanicException(BaseException):
         """As PyO3 raises it."""

@@ -154,3 +154,11 @@ def test_an_unfinished_call_cannot_be_run_and_the_one_before_it_can(model_that_w
     calls, content = protocol(model_that_writes("qwen3-coder", AMBIGUOUS), stream)
     assert calls == [APPLES]
     assert "<parameter=mode>\nb" in content
+
+
+def test_anthropics_sdk_is_not_streamed_a_call_that_it_would_complete_by_itself(model_that_writes):
+    tools = [{"name": name, "input_schema": schema} for name, schema in TOOLS.items()]
+    client = model_that_writes("qwen3-coder", AMBIGUOUS).anthropic
+    with client.messages.stream(model="m", messages=ASK, tools=tools, max_tokens=2000) as stream:
+        blocks = stream.get_final_message().content
+    assert [(block.name, block.input) for block in blocks if block.type == "tool_use"] == [APPLES]

@@ -63,7 +63,15 @@ class _Reply:
         return named_event("message_start", message=message)
 
     def chunk(self, delta: Delta) -> str:
-        return "".join(map(_events, self._blocks.add(delta.parts, last=bool(delta.finish))))
+        """A call is sent once it has ended, since the SDKs make a partial input of unfinished JSON."""
+        events: list[str] = []
+        for what, block in self._blocks.add(delta.parts, last=bool(delta.finish)):
+            if block.kind != "call":
+                events.append(_events((what, block)))
+            elif what == "close":
+                sent = replace(block, kind="content" if block.is_unfinished_call else "call", pieces=[block.text])
+                events += _events(("open", replace(sent, pieces=[]))), _events(("grow", sent)), _events(("close", sent))
+        return "".join(events)
 
     def heartbeat(self) -> str:
         return named_event("ping")
