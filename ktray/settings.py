@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from ktray.errors import KtrayError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:.+)?", re.IGNORECASE)
+HUB_HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 TOKEN_COUNTS = (
     "context_length",
     "kv_tokens",
@@ -183,7 +184,8 @@ class Settings(BaseModel):
     )
     numa_nodes: str | None = Field(
         None,
-        description="The CPUs of each expert shard, such as '0-15;16-31'. Default: the machine's NUMA nodes.",
+        description="The NUMA nodes to use, such as 0,1, or the CPUs of each expert shard, such as '0-15;16-31'. "
+        "Default: all nodes.",
     )
     cuda_graphs: bool = Field(True, description="Run decode steps as CUDA graphs. Off is slower, and is for diagnosis.")
     cuda_registration: bool = Field(
@@ -282,7 +284,7 @@ class Settings(BaseModel):
 
     @property
     def served_name(self) -> str:
-        if self.model_name or HUB_ID.fullmatch(self.model):
+        if self.model_name or HUB_ID.fullmatch(self.model) or HUB_HOST.match(self.model):
             return self.model_name or self.model
         return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.model.rstrip("/").rpartition("/")[2]) or self.model
 

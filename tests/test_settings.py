@@ -65,6 +65,7 @@ def test_a_bad_option_is_refused_by_name(values, message):
         ("./org/name", "name"),
         ("org/name:Q4_K_M", "org/name:Q4_K_M"),
         ("/models/r1-Q2_K-00002-of-00006.gguf", "r1-Q2_K"),
+        ("https://huggingface.co/org/repo/tree/main", "https://huggingface.co/org/repo/tree/main"),
     ],
 )
 def test_the_served_name_follows_the_model(model, name):

@@ -9,11 +9,12 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktray.api.bursts import PaceBursts
+from ktray.api.headers import Utf8Headers
 
 
 def proxy_middleware() -> list[Middleware]:
-    """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH."""
-    return [Middleware(PaceBursts), Middleware(DropStalled)]
+    """All that runs in Serve's proxy. Users name this function in RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH."""
+    return [Middleware(Utf8Headers), Middleware(PaceBursts), Middleware(DropStalled)]
 
 
 class DropStalled:

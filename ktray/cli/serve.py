@@ -76,10 +76,8 @@ def _embed(models: list[Settings], listener: Listener, scratch: Path, verbose: b
     for settings in models:
         with locate_headers(settings.model) as headers:
             plan = make_plan(settings, Model(headers, settings.rope_scaling), hardware)
-            if plan.distinct_gpus and replicas > len(hardware.gpus):
-                raise KtrayError(
-                    f"{replicas} replicas need a GPU each, and there are {len(hardware.gpus)}; serve fewer"
-                )
+            if plan.distinct_gpus and replicas > (gpus := len(hardware.usable_gpus)):
+                raise KtrayError(f"{replicas} replicas need a GPU each, and there are {gpus}; serve fewer")
             store_bytes = max(store_bytes, plan.object_store_bytes)
             load_codec(headers, settings)
     for settings in models:

@@ -200,6 +200,8 @@ class Crew:
                     await all_of(*(self._load(shard, method, layer, part) for shard in shards))
             await all_of(*(self._load(shard, "finish_layer", layer) for shard in shards))
             self._report(Progress(task, done / len(layers)))
+        for note in filter(None, await all_of(*(self._load(shard, "placement_note") for shard in shards))):
+            self._report(Note(f"on {plan.hosts[host]}, {note}" if plan.hosts[1:] else note))
         for shard in shards:
             shard.is_loaded = True
 

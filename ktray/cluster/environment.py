@@ -18,7 +18,7 @@ NO_REPORTS = {
 }
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this is what keeps 127.0.0.1
 _HOOKS = {
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "ktray.api.proxy.middleware",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "ktray.api.stalls.proxy_middleware",
     "RAY_preload_python_modules": "ktray.cluster.worker_setup",
 }
 # Ray's processes share the experts' cores, or one spare core, and a first token passes through four of them.

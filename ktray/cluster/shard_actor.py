@@ -53,6 +53,9 @@ class ShardActor(MailboxHolder, Watched):
     def finish_layer(self, layer: int) -> None:
         self._shard.finish_layer(layer)
 
+    def placement_note(self) -> str | None:
+        return self._shard.placement_note()
+
     def measure(self) -> Rates:
         return self._shard.measure()
 

@@ -23,6 +23,7 @@ _HARMLESS_IN_GGUF = {
     # Images have positions along several axes. For text all the axes agree, which is plain RoPE.
     *("rope.dimension_sections", "rope.mrope_section"),
     "attention.layer_norm_epsilon",  # every family's norms are RMS norms
+    "use_parallel_residual",  # early converters wrote it for Qwen, and llama.cpp reads it only for other families
     "pooling_type",  # for embeddings
     "rope.scaling.finetuned",  # says how the model was trained
 }

@@ -37,7 +37,7 @@ class Runner:
         device, plan, layers = self._device, self._plan, self._decoder.layers
         if self._on_gpu:
             self._run_largest_step()
-            if isinstance(device.attention, Expanding):
+            if plan.model.latent_heads and isinstance(device.attention, Expanding):
                 with device.attention.absorbing_all():
                     self._run_largest_step()
         for chunks in captured_steps(plan):

@@ -6,9 +6,8 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
 from ktray.errors import ModelError
-from ktray.settings import HUB_ID
+from ktray.settings import HUB_HOST, HUB_ID
 
-_HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 _PAGE = re.compile(r"([^/:]+/[^/:]+)/(?:tree|blob|resolve|raw)/(refs/pr/\d+|[^/]+)(?:/(.+))?")
 
 
@@ -21,13 +20,13 @@ class HubAddress:
 
 
 def is_hub_address(text: str) -> bool:
-    return bool(_HOST.match(text) or HUB_ID.fullmatch(text))
+    return bool(HUB_HOST.match(text) or HUB_ID.fullmatch(text))
 
 
 def parse_hub_address(text: str) -> HubAddress:
     """`org/name` or `org/name:QUANT`, perhaps after `hf.co/`, or a URL as a browser shows it."""
     name, query = text, ""
-    if host := _HOST.match(text):
+    if host := HUB_HOST.match(text):
         name, _, query = text[host.end() :].partition("#")[0].partition("?")
         name = name.strip("/")
         page = _PAGE.fullmatch(name)

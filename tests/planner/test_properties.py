@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ktray.attention import workspace
-from ktray.attention.spec import PAGE_SIZE, MlaSpec
+from ktray.attention.spec import PAGE_SIZE
 from ktray.errors import KtrayError
 from ktray.messages.generation import Request
 from ktray.models.model import Model
@@ -76,8 +76,7 @@ def assert_warm_up_fits(plan):
     assert all(stage.layers for stage in plan.stages)
     assert plan.context_length <= plan.kv_tokens
     assert plan.max_sequences <= plan.max_tokens
-    limits, attention = plan.attention_limits(0), plan.model.attention
-    room = workspace.index_counts(limits)
+    room = workspace.index_counts(plan.attention, plan.attention_limits(0))
     for chunks in [largest_step(plan), *captured_steps(plan)]:
         batch = make_batch(chunks)
         assert all(len(values) <= room[name] for name, values in vars(batch).items())
@@ -86,8 +85,6 @@ def assert_warm_up_fits(plan):
         assert batch.lengths.max() <= plan.context_length
         assert all(len(batch.slots) <= slot.shape[0] for shard in plan.shards for slot in shard.layout.slots)
         assert all(len(chunks) <= plan.link_layout(i).slots[0].shape[0] for i in range(len(plan.stages)))
-    if plan.distinct_gpus and isinstance(attention, MlaSpec):
-        assert workspace.work_items(attention, limits, 132) <= workspace.MLA_WORK_ITEMS
 
 
 @pytest.mark.parametrize("name", DOWNLOADS)

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from ktray.kvcache.disk.folder import open_root, publish, read_record, seal, unseal
 from ktray.kvcache.disk.ledger import locked
-from ktray.weights.file_names import gguf_shards
-from ktray.weights.safetensors_folder import safetensors_shards
+from ktray.weights.watch import weight_paths
 
 _MEMO = "weights"
 _MOST_REMEMBERED = 4096
@@ -20,8 +19,7 @@ class WeightFiles:
     """As they are when this is made."""
 
     def __init__(self, model: Path) -> None:
-        paths = safetensors_shards(model) if model.is_dir() else gguf_shards(model)
-        self._files = {path: path.stat() for path in paths}
+        self._files = {path: path.stat() for path in weight_paths(model)}
 
     def digests(self, folder: Path) -> list[bytes]:
         """Each is remembered in the cache's folder as soon as it is known, so an interrupted start loses one file's."""

@@ -1,14 +1,6 @@
-"""What has to run in Serve's proxy, before a request reaches the router."""
+"""Mends the headers of a request in Serve's proxy, before Serve reads them."""
 
-from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
-
-from ktray.api import stalls
-
-
-def middleware() -> list[Middleware]:
-    """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH."""
-    return [Middleware(Utf8Headers), *stalls.proxy_middleware()]
 
 
 class Utf8Headers:
