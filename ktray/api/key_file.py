@@ -12,8 +12,8 @@ _END = r"\s*,?(?:\s+\#.*)?"  # JSON's comma, and a comment
 _NAMED = re.compile(
     rf"""(?:export\s+|-\s+)?
     (?P<name>{_QUOTED}|[^\s:=,;"'#][^:=,;"'#]*?)
-    (?:\s*[:=,;]\s*|\s+)
-    (?P<key>{_QUOTED}|[^\s:=,;"'#][^\s"']*?){_END}""",
+    (?:\s*[:=,;]\s*|\s+(?![A-Za-z]+(?:\s|$)))  # two plain words are a title or a full name
+    (?P<key>{_QUOTED}|[^\s:=,;"'#][^\s,;"']*?){_END}""",
     re.VERBOSE,
 )
 # Without quotes it must be long and have a digit, so that a name whose key was forgotten does not become a key.
@@ -60,7 +60,9 @@ def checked_key(text: str, source: str) -> str:
 
 def _split(line: str, place: str) -> tuple[str, str]:
     if not (match := _UNNAMED.fullmatch(line) or _NAMED.fullmatch(line)):
-        raise KtrayError(f"{place} is not `NAME: KEY`; a key with spaces, or a simple one without a name, needs quotes")
+        raise KtrayError(
+            f"{place} is not `NAME: KEY`; a key that is a plain word, or has spaces or commas, needs quotes"
+        )
     name, key = (part.strip("\"'").strip() for part in match.group("name", "key"))
     if _LOOKS_LIKE_KEY.fullmatch(name):
         raise KtrayError(f"{place} seems to begin with its key, and names are logged; write `NAME: KEY`")

@@ -72,6 +72,8 @@ def test_one_key_may_stay_unnamed_and_a_name_may_have_two(read, text, names):
     [
         ("ben", "line 2 .* is not `NAME: KEY`"),
         ("the-research-department", "line 2 .* is not `NAME: KEY`"),
+        ("Ben Smith", "line 2 .* is not `NAME: KEY`"),
+        ("ben,sesame,since-May", "line 2 .* is not `NAME: KEY`"),
         ("ben:", "line 2 .* is not `NAME: KEY`"),
         ("ben=", "line 2 .* is not `NAME: KEY`"),
         ("ben: # to do", "line 2 .* is not `NAME: KEY`"),
@@ -79,7 +81,7 @@ def test_one_key_may_stay_unnamed_and_a_name_may_have_two(read, text, names):
         ('ben: ""', "line 2 .* must hold a key"),
         ("ben: “sesame”", "line 2 .* printable ASCII"),
         (f"ben: {ANA}", "line 2 .* repeats an earlier key"),
-        ("sk-sesame ben", "line 2 .* seems to begin with its key"),
+        ("sk-sesame: ben", "line 2 .* seems to begin with its key"),
         (f"{BEN}\nopen-sesame-12345678", "line 3 .* second key without a name"),
     ],
 )
