@@ -7,19 +7,11 @@ from ktray.api.errors import logger
 from ktray.chat.files import read_text
 from ktray.errors import KtrayError, ModelError
 
-_QUOTED = r""""[^"]*"|'[^']*'"""
-_END = r"\s*,?(?:\s+\#.*)?"  # JSON's comma, and a comment
-_NAMED = re.compile(
-    rf"""(?:export\s+|-\s+)?
-    (?P<name>{_QUOTED}|[^\s:=,;"'#][^:=,;"'#]*?)
-    (?:\s*[:=,;]\s*|\s+(?![A-Za-z]+(?:\s|$)))  # two plain words are a title or a full name
-    (?P<key>{_QUOTED}|[^\s:=,;"'#][^\s,;"']*?){_END}""",
-    re.VERBOSE,
-)
-# Without quotes it must be long and have a digit, so that a name whose key was forgotten does not become a key.
-_UNNAMED = re.compile(rf"""(?P<name>)(?P<key>{_QUOTED}|(?=\S*\d)[^\s:=,;"'#@]{{16,}}=*)(?:\s+#.*)?""")
-_WITHOUT_KEY = re.compile(r"#.*|[{}]|---|")
-_COLUMN_TITLE = re.compile(r"(api[ _-]?)?(key|token|secret)", re.IGNORECASE)
+_COMMENT = r"(?:\s+#.*)?"
+_NAMED = re.compile(rf"(?P<name>\w[\w .@+'-]*?)\s*:\s*(?P<key>\S+){_COMMENT}")
+_UNNAMED = re.compile(rf'"(?P<key>[^"]*)"{_COMMENT}')
+# A name, a column's title or a placeholder such as `null` must never become a key.
+_STRONG_KEY = re.compile(r"(?=.*\d)[\w.~+/-]{16,}=*", re.ASCII)
 _LOOKS_LIKE_KEY = re.compile(r"sk-\S+|(?=.*\d)[\w+/-]{32,}", re.ASCII)
 
 
@@ -36,15 +28,13 @@ def read_key_file(file: str) -> dict[str, str]:
         return {key: ""}
     names: dict[str, str] = {}
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
-        if _WITHOUT_KEY.fullmatch(line):
+        if not line or line.startswith("#"):
             continue
         place = f"line {number} of {source}"
         name, key = _split(line, place)
-        if not names and _COLUMN_TITLE.fullmatch(key):
-            continue
         if not name and "" in names.values():
             raise KtrayError(f"{place} is a second key without a name; write each as `NAME: KEY`")
-        if names.setdefault(checked_key(key, place), name) != name:
+        if names.setdefault(key, name) != name:
             raise KtrayError(f"{place} repeats an earlier key under another name; give each name its own key")
     if not names:
         raise KtrayError(f"{source} holds no key; write one, or a line `NAME: KEY` for each")
@@ -59,11 +49,16 @@ def checked_key(text: str, source: str) -> str:
 
 
 def _split(line: str, place: str) -> tuple[str, str]:
-    if not (match := _UNNAMED.fullmatch(line) or _NAMED.fullmatch(line)):
-        raise KtrayError(
-            f"{place} is not `NAME: KEY`; a key that is a plain word, or has spaces or commas, needs quotes"
-        )
-    name, key = (part.strip("\"'").strip() for part in match.group("name", "key"))
+    if match := _UNNAMED.fullmatch(line):
+        return "", checked_key(match["key"], place)
+    if not (match := _NAMED.fullmatch(line)):
+        raise KtrayError(f"{place} is not `NAME: KEY`; write each key so, or one without a name in double quotes")
+    name, key = match.group("name", "key")
     if _LOOKS_LIKE_KEY.fullmatch(name):
         raise KtrayError(f"{place} seems to begin with its key, and names are logged; write `NAME: KEY`")
+    if not _STRONG_KEY.fullmatch(key):
+        raise KtrayError(
+            f"{place} needs a key of 16 or more letters, digits and -._~+/ after its name, with a digit and without "
+            "quotes; `openssl rand -hex 16` makes one"
+        )
     return name, key

@@ -193,9 +193,10 @@ def test_the_salt_reaches_the_engine_and_its_cached_tokens_the_client(server):
 
 
 def test_the_name_of_the_api_key_reaches_the_engine_and_no_field_can_set_it(server, tmp_path):
-    (file := tmp_path / "keys").write_text("ana: one\nbo: two\n")
+    one, two = "1" * 16, "2" * 16
+    (file := tmp_path / "keys").write_text(f"ana: {one}\nbo: {two}\n")
     with serve(server.codec, key=ApiKey.find(None, str(file))) as named:
-        for path, key in [("/v1/completions", "one"), ("/api/generate", "two")]:
+        for path, key in [("/v1/completions", one), ("/api/generate", two)]:
             named.call("POST", path, {"prompt": "a", "stream": False, "key_name": "eve"}, {"x-api-key": key})
         assert [request.key_name for request in named.engine.requests] == ["ana", "bo"]
     assert sent(server, key_name="bo").key_name == ""

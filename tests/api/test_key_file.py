@@ -5,7 +5,11 @@ import pytest
 from ktray.api.key_file import read_key_file
 from ktray.errors import KtrayError
 
-ANA, BEN = "sk-Zm9v_YmFy-1", "c2Vjb25kK2tleS8xMjM0NQ=="
+ANA, BEN = "sk-Zm9v_YmFy-0a1b2c", "c2Vjb25kK2tleS8xMjM0NQ=="
+NOT_NAMED = [
+    *("ben", "Ben Jones", "research-team-2025", "ben:", "ben: # to do", "ben: open sesame", "ben,sesame,since-May"),
+    *(BEN, f"ben={BEN}", f"ben {BEN}", f"- ben: {BEN}", f'"ben": "{BEN}"'),
+]
 
 
 @pytest.fixture
@@ -22,21 +26,13 @@ def read(tmp_path):
     [
         "ana: ANA\nben: BEN\n",
         "ana:ANA\r\nben:BEN",
-        "ana=ANA\nben=BEN\n",
-        "ana = ANA\nben = BEN\n",
-        "ana ANA\nben   BEN\n",
-        "ana\tANA\rben\tBEN\r",
-        "name,key\nana,ANA\nben,BEN\n",
-        '"User";"API key"\r\n"ana";"ANA"\r\n"ben";"BEN"\r\n',
-        "# Keys\n\n  ana: ANA  # since May\n# cy: revoked\nben BEN #2\n\n",
-        "export ana=\"ANA\"\nexport ben='BEN'\n",
-        "---\n- ana: ANA\n- ben: BEN\n",
-        '{\n  "ana": "ANA",\n  "ben": "BEN"\n}\n',
+        "ana :\tANA\rben:   BEN\r",
+        "# Keys\n\n  ana: ANA  # since May\n# cy: revoked\nben: BEN #2\n\n",
         "ana: ANA\nben: BEN\nana: ANA\n",
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_named_keys_are_read_in_any_usual_form(read, text, encoding):
+def test_named_keys_are_read_however_the_file_is_spaced_and_saved(read, text, encoding):
     assert read(text.replace("ANA", ANA).replace("BEN", BEN), encoding) == {ANA: "ana", BEN: "ben"}
 
 
@@ -53,13 +49,12 @@ def test_a_file_of_one_line_is_one_key_whatever_it_holds(read, caplog, key, is_w
 @pytest.mark.parametrize(
     ("text", "names"),
     [
-        (f"{BEN}\nana: {ANA}\n", {BEN: "", ANA: "ana"}),
-        (f"# the server's key\n{BEN}\n", {BEN: ""}),
+        (f'"{BEN}"\nana: {ANA}\n', {BEN: "", ANA: "ana"}),
         (f"# one user so far\nana: {ANA}\n", {ANA: "ana"}),
         (f"ana: {ANA}\nana: {BEN}\n", {ANA: "ana", BEN: "ana"}),
         (
-            '"a: b"\nJosé Núñez: "c # d"\ncy@example.org e:f=g\n',
-            {"a: b": "", "c # d": "José Núñez", "e:f=g": "cy@example.org"},
+            f'"a: # b"\nJosé Núñez: {ANA}\njosé@example.org: {BEN}\n',
+            {"a: # b": "", ANA: "José Núñez", BEN: "josé@example.org"},
         ),
     ],
 )
@@ -70,25 +65,36 @@ def test_one_key_may_stay_unnamed_and_a_name_may_have_two(read, text, names):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("ben", "line 2 .* is not `NAME: KEY`"),
-        ("the-research-department", "line 2 .* is not `NAME: KEY`"),
-        ("Ben Smith", "line 2 .* is not `NAME: KEY`"),
-        ("ben,sesame,since-May", "line 2 .* is not `NAME: KEY`"),
-        ("ben:", "line 2 .* is not `NAME: KEY`"),
-        ("ben=", "line 2 .* is not `NAME: KEY`"),
-        ("ben: # to do", "line 2 .* is not `NAME: KEY`"),
-        ("ben: open sesame", "needs quotes"),
-        ('ben: ""', "line 2 .* must hold a key"),
-        ("ben: “sesame”", "line 2 .* printable ASCII"),
+        *((line, "line 2 .* is not `NAME: KEY`") for line in NOT_NAMED),
+        *((f"ben: {key}", "line 2 .* needs a key of 16") for key in ("null", "sesame1", '""', f'"{BEN}"', f"{BEN},")),
+        ("ben: your-sesame-key-goes-here", "line 2 .* with a digit"),
+        ("email: sesame1984@example.org", "line 2 .* needs a key"),
+        ('"“sesame”"', "line 2 .* printable ASCII"),
         (f"ben: {ANA}", "line 2 .* repeats an earlier key"),
-        ("sk-sesame: ben", "line 2 .* seems to begin with its key"),
-        (f"{BEN}\nopen-sesame-12345678", "line 3 .* second key without a name"),
+        ("sk-sesame: research-team-2025", "line 2 .* seems to begin with its key"),
+        (f'"{BEN}"\n"sesame"', "line 3 .* second key without a name"),
     ],
 )
 def test_a_slip_is_refused_by_its_line_and_no_key_is_shown(read, line, cause):
     with pytest.raises(KtrayError, match=cause) as refusal:
         read(f"ana: {ANA}\n{line}\n")
     assert not any(secret in str(refusal.value) for secret in (ANA, BEN, "sesame"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "- name: ana\n  key: sk-aaa111\n- name: ben\n  key: sk-bbb222\n",
+        f"name: ana\nkey: {ANA}\nname: ben\nkey: {BEN}\n",
+        f"ana:\n  key: {ANA}\nben:\n  key: {BEN}\n",
+        f"user,password\nana,{ANA}\n",
+        f"user: password\nana: {ANA}\n",
+        "Ana Smith,sk-a\nAna Jones,sk-b\n",
+    ],
+)
+def test_a_table_or_a_list_of_records_is_refused(read, text):
+    with pytest.raises(KtrayError, match="line 1 "):
+        read(text)
 
 
 @pytest.mark.parametrize("text", ["", "\n\n", "# ana\n# ben\n"])

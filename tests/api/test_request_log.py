@@ -162,9 +162,10 @@ def test_a_wrong_key_is_logged_and_a_get_is_not(agent_codec, log):
 
 
 def test_a_named_key_is_logged_by_its_name(agent_codec, log, tmp_path):
-    (file := tmp_path / "keys").write_text('"old"\nana: first\nBuild server: second\n')
+    first, second = "1" * 16, "2" * 16
+    (file := tmp_path / "keys").write_text(f'"old"\nana: {first}\nBuild server: {second}\n')
     with serve(agent_codec, Settings(model="m"), ApiKey.find(None, str(file))) as server:
-        for count, key in enumerate(("first", "second", "old", "ana"), 1):
+        for count, key in enumerate((first, second, "old", "ana"), 1):
             log.header["authorization"] = f"Bearer {key}"
             log.answer(server, "/tokenize", {"prompt": "a"})
             wait_until(lambda count=count: len(log.lines()) == count)

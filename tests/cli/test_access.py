@@ -85,10 +85,11 @@ def test_each_named_key_has_its_own_cache_and_the_unnamed_one_finds_what_a_keyle
         assert answer(server.client.with_options(default_headers=proxied), request)[1] == 96
         server.wait_until_saved()
 
-    (tmp_path / "keys").write_text('"old"\nana: first\nben: second\nana: third\n')
+    first, second, third = (digit * 16 for digit in "123")
+    (tmp_path / "keys").write_text(f'"old"\nana: {first}\nben: {second}\nana: {third}\n')
     with Server(model.path, *options, "--api-key-file", tmp_path / "keys") as server:
         server.wait_until_ready()
-        keys = ["first", "second", "old", "third", "second"]
+        keys = [first, second, "old", third, second]
         assert [answer(server.client.with_options(api_key=key), request)[1] for key in keys] == [0, 0, 96, 96, 96]
         wait_until(lambda: server.output.count("route=") == len(keys))
         assert sorted(re.findall(r"(?m)^time=\S+ .* key_name=(\S+)", server.output)) == ["ana", "ana", "ben", "ben"]
