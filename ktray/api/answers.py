@@ -5,12 +5,14 @@ import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from itertools import groupby
+from typing import Literal
 
 from ktray.api.query import Query
 from ktray.api.readers import Reader
 from ktray.api.traffic import Traffic
-from ktray.chat.conversation import CallStart, Content, Part, Thought
+from ktray.api.whole_calls import AnswerPart, Call, ScoredToken, WholeCalls
+from ktray.chat.conversation import Content, Part, Thought
 from ktray.errors import UnavailableError
 from ktray.messages.generation import EngineClient, Logprobs, Output, Request
 
@@ -27,24 +29,19 @@ class Usage:
     first_token_at: int = 0  # by `time.monotonic_ns`
 
 
-class ScoredToken(NamedTuple):
-    token: int
-    logprobs: Logprobs
-
-
 @dataclass(frozen=True)
 class Delta:
     """What one engine output adds to one choice. Only its last has a `finish`."""
 
     index: int = 0
-    parts: Sequence[Part] = ()
+    parts: Sequence[AnswerPart] = ()
     tokens: Sequence[int] = ()
     logprobs: Sequence[Logprobs] = ()
     prompt_logprobs: Sequence[Logprobs] = ()
     finish: Finish | None = None
     stop_string: str | None = None
     # The parts again, unmerged. With log-probabilities, each token stands before the parts that it brought.
-    by_token: Sequence[Part | ScoredToken] = ()
+    by_token: Sequence[AnswerPart | ScoredToken] = ()
 
 
 class Choice:
@@ -53,7 +50,7 @@ class Choice:
         self.request, self.usage = request, Usage(len(request.prompt))
         self._index, self._reader, self._max_tokens = index, reader, max_tokens
         self._keeps_stop, self._shows_reasoning = query.keeps_stop, query.shows_reasoning
-        self._has_called = False
+        self._calls = WholeCalls()
 
     def read(self, output: Output) -> Delta:
         reader, usage = self._reader, self.usage
@@ -76,26 +73,21 @@ class Choice:
                 parts.append(Content(reader.stopped))
         if not self._shows_reasoning:
             parts = [part for part in parts if not isinstance(part, Thought)]
-        self._has_called = self._has_called or any(isinstance(part, CallStart) for part in parts)
-        if finish == "stop" and self._has_called:
+        ready = self._calls.push(parts, last=bool(finish))
+        if finish == "stop" and self._calls.has_called:
             finish = "tool_calls"
         began = usage.first_token_at or time.monotonic_ns()
         self.usage = Usage(usage.prompt, output.cached_tokens, usage.completion + len(tokens), reasoning, began)
-        logprobs, merged = output.logprobs[: len(tokens)], _merged(parts)
-        return Delta(self._index, merged, tokens, logprobs, output.prompt_logprobs, finish, reader.stopped, parts)
+        logprobs, merged = output.logprobs[: len(tokens)], _merged(ready)
+        return Delta(self._index, merged, tokens, logprobs, output.prompt_logprobs, finish, reader.stopped, ready)
 
 
-def _merged(parts: list[Part | ScoredToken]) -> list[Part]:
+def _merged(parts: list[AnswerPart | ScoredToken]) -> list[AnswerPart]:
     """So that an output of several tokens is not as many events."""
-    merged: list[Part] = []
-    for part in parts:
-        if isinstance(part, ScoredToken):
-            continue
-        last = merged[-1] if merged else None
-        if not isinstance(part, CallStart) and isinstance(last, type(part)):
-            merged[-1] = replace(part, text=last.text + part.text)
-        else:
-            merged.append(part)
+    merged: list[AnswerPart] = []
+    for kind, group in groupby((part for part in parts if not isinstance(part, ScoredToken)), type):
+        run = [*group]
+        merged += run if kind is Call else [replace(run[0], text="".join(part.text for part in run))]
     return merged
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ktray.api.body import json_object
-from ktray.chat.conversation import CallArguments, CallStart, Part, Thought
+from ktray.api.whole_calls import AnswerPart, Call
+from ktray.chat.conversation import Thought
 
 Kind = Literal["thought", "content", "call"]
 
@@ -23,33 +23,29 @@ class Block:
     def text(self) -> str:
         return "".join(self.pieces)
 
-    @property
-    def is_unfinished_call(self) -> bool:
-        return self.kind == "call" and json_object(self.text) is None
-
 
 Change = tuple[Literal["open", "grow", "close"], Block]  # what a block grew by is its last piece
 
 
 class Blocks:
-    def __init__(self, parts: Iterable[Part] = ()) -> None:
+    def __init__(self, parts: Iterable[AnswerPart] = ()) -> None:
         self.all: list[Block] = []
         self.open: Block | None = None
         for _ in self.add(parts):
             pass
 
-    def add(self, parts: Iterable[Part], last: bool = False) -> Iterator[Change]:
+    def add(self, parts: Iterable[AnswerPart], last: bool = False) -> Iterator[Change]:
         for part in parts:
-            is_call = isinstance(part, CallStart | CallArguments)
-            kind: Kind = "call" if is_call else "thought" if isinstance(part, Thought) else "content"
-            if self.open is None or self.open.kind != kind or isinstance(part, CallStart):
+            kind: Kind = "call" if isinstance(part, Call) else "thought" if isinstance(part, Thought) else "content"
+            if self.open is None or self.open.kind != kind:
                 yield from self._close()
-                self.open = Block(kind, len(self.all), part.name if isinstance(part, CallStart) else "")
+                self.open = Block(kind, len(self.all), part.name if isinstance(part, Call) else "")
                 self.all.append(self.open)
                 yield "open", self.open
-            if not isinstance(part, CallStart):
-                self.open.pieces.append(part.text)
-                yield "grow", self.open
+            self.open.pieces.append(part.text)
+            yield "grow", self.open
+            if kind == "call":
+                yield from self._close()
         if last:
             yield from self._close()
 

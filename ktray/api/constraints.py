@@ -23,11 +23,11 @@ def _bounded(value: Any) -> Any:
 
 
 def _parsed(value: Any) -> Any:
-    """vLLM and SGLang also take a schema as a string."""
+    """vLLM and SGLang also take a schema as a string. An empty one is absent, as SillyTavern sends {} for none."""
     if not isinstance(value, str):
-        return value
+        return value or None
     try:
-        return checked_json(json.loads(_bounded(value))) if value.strip() else None
+        return checked_json(json.loads(_bounded(value.strip() or "{}"))) or None
     except (json.JSONDecodeError, RecursionError):
         raise ValueError("must be a JSON schema, as an object or in a string") from None
 
@@ -112,7 +112,7 @@ class Constrained(Fields):
             return Constraint(field, value, None if space is None else grammar_for_spaced_json(value, space))
 
     def _given(self, own_schemas: dict[str, dict[str, Any] | None]) -> Iterator[tuple[str, str, Any]]:
-        """Each field that is set, with its kind and its value. An empty schema allows any JSON."""
+        """Each field that is set, with its kind and its value."""
         inner = self.structured_outputs
         schemas = own_schemas | {
             "response_format": self.response_format.wanted,

@@ -7,15 +7,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ktray.api.body import Fields
 from ktray.api.constraints import Constrained
 from ktray.api.endpoint import to_json
 from ktray.api.errors import ApiError, quoted, warn_once
-from ktray.api.query import EFFORTS, TUNING_NAMES, Constraint, Prompt, Query
+from ktray.api.query import TUNING_NAMES, Constraint, Prompt, Query
+from ktray.api.reasoning import Reasoned
 from ktray.api.unbuilt import refuse_unbuilt
 from ktray.chat.conversation import Tool
 from ktray.messages.generation import MOST_LOGPROBS
-from ktray.settings import Effort
 
 MAX_TOOLS, MAX_TOOL_BYTES = 1024, 4 << 20
 _USUAL_REPEAT_WINDOW = 64  # of llama.cpp and Ollama, whose field `repeat_penalty` is
@@ -46,7 +45,7 @@ Alternatives = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 ToolChoice = Literal["auto", "none", "required"] | Tool
 
 
-class Sampled(Constrained):
+class Sampled(Constrained, Reasoned):
     """The fields that every protocol takes."""
 
     temperature: float | None = Field(None, ge=0, le=1_000_000)
@@ -67,11 +66,11 @@ class Sampled(Constrained):
     max_new_tokens: int | None = Field(None, ge=-1)
     n_predict: int | None = Field(None, ge=-2)
     min_tokens: int = Field(0, ge=0)
+    min_new_tokens: int = Field(0, ge=0)
     stop: Stops = Field([])
     stop_token_ids: list[int] = Field([], max_length=256, fail_fast=True)
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False
-    include_reasoning: bool = True
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
@@ -93,7 +92,9 @@ class Sampled(Constrained):
         """`max_tokens` and `stops` are from the protocol's own fields, and `others` are further ones of `Query`."""
         tuning = {name: value for name in TUNING_NAMES if (value := getattr(self, name)) is not None}
         window = self.repeat_last_n
-        if self.repeat_penalty is not None and self.repetition_penalty is None:
+        if self.repetition_penalty is not None:
+            window = window or None  # Clients that send this field, such as SillyTavern, mean all tokens by 0.
+        elif self.repeat_penalty is not None:
             tuning["repetition_penalty"] = self.repeat_penalty
             window = _USUAL_REPEAT_WINDOW if window is None else window
         return Query(
@@ -106,8 +107,8 @@ class Sampled(Constrained):
             stops=[*stops, *self.stop],
             stop_tokens=self.stop_token_ids,
             keeps_stop=self.include_stop_str_in_output or self.no_stop_trim,
-            shows_reasoning=self.include_reasoning,
-            min_tokens=self.min_tokens,
+            shows_reasoning=self.shows_reasoning,
+            min_tokens=self._fewest_tokens,
             bad_words=[word.strip() or word for word in self.bad_words if word],
             allowed_tokens=self.allowed_token_ids,
             constraint=constraint,
@@ -116,42 +117,18 @@ class Sampled(Constrained):
             **others,
         )
 
+    @property
+    def _fewest_tokens(self) -> int:
+        return max(self.min_tokens, self.min_new_tokens)
+
     def _token_limit(self, own: int | None) -> int | None:
         """The first that is a limit counts. A negative one asks for all the room, whatever the protocol's default."""
         fields = (own, self.n_predict, self.max_completion_tokens, self.max_tokens, self.max_new_tokens)
         given = [limit for limit in fields if limit is not None]
         limit = next((limit for limit in given if limit >= 0), sys.maxsize if given else None)
-        if limit is not None and self.min_tokens > limit:
-            raise ApiError(f"min_tokens is {self.min_tokens}, but the answer may have only {limit}", "min_tokens")
+        if limit is not None and self._fewest_tokens > limit:
+            raise ApiError(f"min_tokens is {self._fewest_tokens}, but the answer may have only {limit}", "min_tokens")
         return limit
-
-
-class Reasoning(Fields):
-    """As responses and OpenRouter have it."""
-
-    effort: Effort | None = None
-    enabled: bool | None = None
-    max_tokens: int | None = Field(default=None, ge=0)
-
-    def settled(self) -> tuple[bool | None, int | None]:
-        """The switch and the budget."""
-        switch, budget = EFFORTS[self.effort]
-        return switch if self.enabled is None else self.enabled, budget if self.max_tokens is None else self.max_tokens
-
-
-class Thinking(Fields):
-    """As Anthropic and DeepSeek have it."""
-
-    type: str = "enabled"
-    budget_tokens: int | None = Field(None, ge=0)
-
-
-def thinking_of(effort: Effort | None, thinking: Thinking | None) -> tuple[bool | None, int | None]:
-    """The switch and the budget."""
-    switch, budget = EFFORTS[effort]
-    if thinking is None:
-        return switch, budget
-    return thinking.type != "disabled", budget if thinking.budget_tokens is None else thinking.budget_tokens
 
 
 def checked_tools(tools: Sequence[Tool]) -> list[Tool]:

@@ -88,6 +88,7 @@ class Defaults:
     def with_thinking(self, chat: Chat) -> Chat:
         switch, budget = chat.thinking, chat.thinking_budget
         if switch is None and self.reasoning_effort:
-            switch, budget = EFFORTS[self.reasoning_effort]
+            switch, usual_budget = EFFORTS[self.reasoning_effort]
+            budget = usual_budget if budget is None else budget
         budgets = [each for each in (budget, self.reasoning_budget) if each is not None]
         return replace(chat, thinking=switch, thinking_budget=min(budgets, default=None))

@@ -12,7 +12,7 @@ from ktray.api.errors import ApiError
 from ktray.chat.conversation import Message, ToolCall
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
-Verbosity = Literal["low", "medium", "high"]
+Verbosity = Literal["low", "medium", "high", "auto"]
 MAX_MESSAGES = 20_000
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")

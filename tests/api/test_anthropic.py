@@ -8,7 +8,7 @@ from anthropic.types import Message
 
 from ktray.errors import UnavailableError
 from ktray.messages.generation import Output
-from tests.api.samples import AGENT_CONTEXT, ARGUMENTS, ASK, CALLS, CITY, FED_BACK, PREAMBLE, THOUGHT, TURN
+from tests.api.samples import AGENT_CONTEXT, ARGUMENTS, ASK, CITY, FED_BACK, PREAMBLE, THOUGHT, TURN
 
 TOOLS = [{"name": "weather", "description": "Today's weather.", "input_schema": CITY}]
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
@@ -66,19 +66,6 @@ def test_a_stop_sequence_is_named(agent, ask):
     agent.says("one; two")
     message = ask(agent, stop_sequences=["!", "; "])
     assert (message.content[0].text, message.stop_reason, message.stop_sequence) == ("one", "stop_sequence", "; ")
-
-
-def test_a_call_that_is_cut_short_is_no_tool_use(agent):
-    agent.says(CALLS[0].partition("Trom")[0], reason="length")
-    message = create(agent, tools=TOOLS)
-    assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
-
-
-def test_a_damaged_call_is_no_tool_use(agent):
-    agent.says('<tool_call>{"name": "weather", "arguments": {"city": "say "hi" twice"}}</tool_call>')
-    message = create(agent, tools=TOOLS)
-    assert "".join(block.text for block in message.content).startswith('{"city": "say "hi" twice"}')
-    assert message.stop_reason == streamed(agent, tools=TOOLS).stop_reason == "end_turn"
 
 
 def test_arguments_that_python_cannot_write_again_are_kept(agent):

@@ -53,7 +53,7 @@ def test_a_stream_names_each_call_once_and_finishes_once(agent):
         (0, "weather"),
         (1, "weather"),
     ]
-    assert {"T", "ø"} < {call.function.arguments for call in calls}
+    assert [json.loads(call.function.arguments) for call in calls] == ARGUMENTS
     assert [choice.delta.role for choice in choices] == ["assistant"] + [None] * (len(choices) - 1)
     assert [choice.finish_reason for choice in choices] == [None] * (len(choices) - 1) + ["tool_calls"]
     assert last.usage.completion_tokens_details.reasoning_tokens == len(f"<think>\n{THOUGHT}".encode())
@@ -75,7 +75,8 @@ def test_wherever_the_limit_falls_a_stream_joins_to_the_whole_answer(agent):
             [call["function"]["arguments"] for d in each for call in d.get("tool_calls", [])]
             for each in (deltas, [whole])
         )
-        assert ("".join(streamed), choice.finish_reason) == ("".join(once), "length")
+        assert (streamed, choice.finish_reason) == (once, "length")
+        assert [*map(json.loads, once)] == ARGUMENTS[: len(once)]
         assert "\ufffd" not in str(whole)
 
 

@@ -5,10 +5,12 @@ import json
 import pytest
 from llguidance import LLMatcher
 
+from ktray.chat.codec import load_codec
 from ktray.chat.grammar_tokenizer import grammar_tokenizer
 from ktray.messages.generation import Output, Steering
-from tests.api.samples import AGENT_CONTEXT, ASK, CITY, WEATHER
-from tests.chat.files import BOS, EOS
+from tests.api.samples import AGENT_CONTEXT, AGENT_TEMPLATE, ASK, CALLS, CITY, WEATHER
+from tests.api.server import serve
+from tests.chat.files import BOS, EOS, write_folder
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BODIES = {
@@ -69,6 +71,18 @@ def test_each_name_for_a_grammar_or_a_schema_is_enforced(agent, path):
         assert allowed(agent, [*words, "maybe", " yes", *cities, "{}"]) == texts, fields
 
 
+@every_route
+def test_an_empty_constraint_is_none(agent, path):
+    texts = ("grammar", "ebnf", "regex", "guided_grammar", "guided_regex", "guided_whitespace_pattern")
+    others = dict.fromkeys(texts, "") | {"guided_choice": [], "response_format": {}}
+    for empty in ({}, "{}", "", " "):
+        inner = {"json": empty, "regex": "", "grammar": "", "choice": [], "json_object": False}
+        request = sent(agent, path, json_schema=empty, guided_json=empty, structured_outputs=inner, **others)
+        assert request.steering == Steering()
+    sent(agent, path, json_schema={}, grammar=YES_OR_NO)
+    assert allowed(agent, ["yes", "{}"]) == ["yes"]
+
+
 def test_a_grammar_waits_for_the_end_of_reasoning_and_keeps_its_leading_space(agent):
     steering = sent(agent, CHAT, grammar=YES_OR_NO, reasoning_effort="high").steering
     assert steering.in_reasoning
@@ -91,6 +105,7 @@ def test_a_grammar_waits_for_the_end_of_reasoning_and_keeps_its_leading_space(ag
         ({"stop_token_ids": [300]}, '"param": "stop_token_ids"'),
         ({"allowed_token_ids": [-1]}, '"param": "allowed_token_ids"'),
         ({"min_tokens": 5, "max_tokens": 4}, "only 4"),
+        ({"min_new_tokens": 5, "max_tokens": 4}, "only 4"),
         ({"max_tokens": -2}, "greater than or equal to -1"),
     ],
     ids=lambda value: str(value)[:30],
@@ -105,6 +120,7 @@ def test_steering_fields_reach_the_engine(agent, path):
     request = sent(agent, path, stop_token_ids=[9], **fields)
     assert request.steering == Steering(((7, -100),), min_tokens=2, bad_words=("rain",), allowed_tokens=(5, 6))
     assert request.stop_tokens == {9, *agent.codec.end_tokens}
+    assert sent(agent, path, min_new_tokens=3).steering == Steering(min_tokens=3)
     assert sent(agent, path, stop_token_ids=[9], ignore_eos=True).stop_tokens == {9}
     assert EOS in sent(agent, path, allowed_token_ids=[5], grammar=YES_OR_NO).steering.allowed_tokens
 
@@ -117,6 +133,11 @@ def test_repeat_penalty_has_llama_cpps_window(agent, path):
         ({"repeat_penalty": 1.2, "repeat_last_n": -1}, Steering(repetition_penalty=1.2)),
         ({"repeat_penalty": 1.2, "presence_penalty": 1, "repeat_last_n": 0}, Steering()),
         ({"repetition_penalty": 1.2}, Steering(repetition_penalty=1.2)),
+        ({"repetition_penalty": 1.2, "repeat_last_n": 8}, Steering(repetition_penalty=1.2, penalty_window=8)),
+        (
+            {"repetition_penalty": 1.2, "repeat_penalty": 1.2, "frequency_penalty": 1, "repeat_last_n": 0},
+            Steering(repetition_penalty=1.2, frequency_penalty=1),
+        ),
     ]:
         assert sent(agent, path, **fields).steering == steering
 
@@ -185,6 +206,7 @@ def test_a_field_of_one_protocol_is_refused_in_those_that_lack_it(agent):
     for path, fields in [
         (CHAT, {"echo": True}),
         ("/v1/messages", {"n": 2}),
+        ("/api/generate", {"tool_choice": "required"}),
         ("/v1/responses", {"prompt": {"id": "a"}}),
     ]:
         assert "is not supported" in refusal(agent, path, **fields)
@@ -204,33 +226,80 @@ def test_ollamas_options_count_at_the_top_level_too_where_a_salt_wins(agent):
         assert agent.call("POST", path, BODIES[path] | {"mirostat": 1})[0] == 400
 
 
-@pytest.mark.parametrize(
-    ("fields", "ending", "budget"),
-    [
-        ({"enable_thinking": False}, "<think></think>", None),
-        ({"thinking": {"type": "disabled"}}, "<think></think>", None),
-        ({"reasoning": {"effort": "low"}}, "<think>\n", 2048),
-        ({"reasoning_effort": "low", "thinking_token_budget": 7}, "<think>\n", 7),
-        ({"thinking_budget_tokens": -1}, "[assistant]", None),
-    ],
-)
-def test_chat_takes_other_servers_switches_for_reasoning(agent, fields, ending, budget):
-    assert sent(agent, CHAT, **fields).steering.reasoning_budget == budget
-    assert agent.prompt.endswith(ending)
+def test_ollamas_numbers_may_be_strings(agent):
+    assert agent.call("POST", "/api/chat", BODIES["/api/chat"] | {"temperature": "0.7"})[0] == 200
+    assert agent.engine.request.sampling.temperature == 0.7
+    for odd in ("nan", "inf", "warm"):
+        assert post(agent, "/api/chat", {"temperature": odd})[0] == 400
 
 
-def test_reasoning_can_be_left_out_of_the_answer(agent):
-    agent.says("<think>Hm</think>No.")
-    answer = post(agent, CHAT, {"include_reasoning": False})[1]
-    assert answer["choices"][0]["message"] == {"role": "assistant", "content": "No."}
-    assert answer["usage"]["completion_tokens_details"]["reasoning_tokens"] > 0
+def test_ollamas_chat_takes_a_tool_choice(agent):
+    body = BODIES["/api/chat"] | {"tools": [{"type": "function", "function": WEATHER}]}
+    assert agent.call("POST", "/api/chat", body | {"tool_choice": "required"})[0] == 200
+    assert allowed(agent, [CALLS[0], "Yes."]) == [CALLS[0]]
+    assert agent.call("POST", "/api/chat", body | {"tool_choice": "none"})[0] == 200
+    assert "weather" not in agent.prompt
+
+
+OFF, USUAL = ("<think></think>", None), ("[assistant]", None)
+# The fields, how the prompt then ends, and the budget.
+REASONING = [
+    *(({name: False}, *OFF) for name in ("enable_thinking", "think", "thinking", "reasoning")),
+    *(({name: "low"}, "<think>\n", 2048) for name in ("reasoning_effort", "think", "thinking", "reasoning")),
+    *(({name: 7}, "<think>\n", 7) for name in ("thinking_token_budget", "thinking_budget", "reasoning_budget")),
+    ({"reasoning_effort": "none"}, *OFF),
+    ({"thinking": {"type": "disabled"}}, *OFF),
+    ({"reasoning": {"enabled": False}}, *OFF),
+    ({"chat_template_kwargs": {"enable_thinking": False}}, *OFF),
+    ({"reasoning": {"effort": "low"}}, "<think>\n", 2048),
+    ({"thinking": True, "reasoning_effort": "low"}, "<think>\n", 2048),
+    ({"reasoning_effort": "low", "thinking_token_budget": 7}, "<think>\n", 7),
+    *(({name: value}, *USUAL) for name in ("thinking", "reasoning") for value in (True, "high")),
+    ({"reasoning": {"effort": "auto", "max_tokens": -1}}, *USUAL),
+    ({"thinking": {"type": "enabled", "budget_tokens": -1}}, *USUAL),
+    ({"thinking_budget_tokens": -1}, *USUAL),
+]
+every_chat_route = pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/messages", "/api/chat"])
+
+
+@every_chat_route
+def test_every_servers_fields_for_reasoning_count(agent, path):
+    for fields, ending, budget in REASONING:
+        assert agent.call("POST", path, BODIES[path] | fields)[0] == 200, fields
+        assert agent.engine.request.steering.reasoning_budget == budget, fields
+        assert agent.prompt.endswith(ending), fields
+
+
+@every_chat_route
+@pytest.mark.parametrize("fields", [{"include_reasoning": False}, {"reasoning": {"exclude": True}}])
+def test_reasoning_can_be_left_out_of_the_answer(agent, path, fields):
+    agent.says("<think>Let me see.</think>No.")
+    answer = json.dumps(post(agent, path, fields)[1])
+    assert ('"No."' in answer, "Let me see." in answer) == (True, False)
+    assert path != CHAT or '"reasoning_tokens": 18' in answer
+
+
+def test_a_document_may_be_a_string(tmp_path):
+    template = "{% for each in documents %}[{{ each.text }}]{% endfor %}" + AGENT_TEMPLATE
+    with serve(load_codec(write_folder(tmp_path, chat_template=template))) as server:
+        sent(server, CHAT, documents=["a", {"text": "b"}])
+        assert server.prompt.startswith("[a][b][user]")
+
+
+def test_tokenize_refuses_only_what_would_change_the_tokens(agent):
+    status, answer = agent.call("POST", "/tokenize", {"messages": ASK, "add_generation_prompt": False})
+    assert (status, answer["error"]["param"]) == (400, "add_generation_prompt")
+    for body in ({"messages": ASK, "mirostat": 2}, {"prompt": "a", "add_generation_prompt": False}):
+        assert agent.call("POST", "/tokenize", body)[0] == 200
 
 
 def test_verbosity_and_template_variables_reach_the_prompt(agent):
+    sent(agent, CHAT, verbosity="auto")
+    assert agent.prompt.startswith("[user]")
     sent(agent, CHAT, verbosity="low")
     assert agent.prompt.startswith("[system]Keep your answers short.[user]")
     sent(agent, "/v1/responses", instructions="Be kind.", text={"verbosity": "high"})
     assert agent.prompt.startswith("[system]Be kind.\n\nGive thorough")
-    for path in ("/v1/responses", "/v1/messages"):
+    for path in ("/v1/responses", "/v1/messages", "/api/chat"):
         sent(agent, path, chat_template_kwargs={"house": "mine"})
         assert agent.prompt.startswith("[mine]")

@@ -115,8 +115,8 @@ def test_an_answer_that_is_cut_short_is_incomplete(agent, ask):
 @pytest.mark.parametrize("ask", [create, streamed])
 def test_no_part_of_a_damaged_custom_call_reaches_its_tool(agent, ask):
     agent.says('<tool_call>{"name": "apply_patch", "arguments": {"input": "echo "hi" > f"}}</tool_call>')
-    item = ask(agent, tools=CODEX_TOOLS).output[0]
-    assert (item.type, item.input, item.status) == ("custom_tool_call", "", "incomplete")
+    (item,) = ask(agent, tools=CODEX_TOOLS).output
+    assert item.content[0].text.startswith('Unfinished call of apply_patch: {"input": "echo "hi" > f"}')
 
 
 def test_only_the_allowed_tools_are_offered(agent):

@@ -59,13 +59,15 @@ def test_a_request_beats_the_flags_and_these_beat_the_models_generation_config(t
         ({"reasoning_effort": "none"}, {}, "</think>", None),
         ({"reasoning_effort": "none"}, {"reasoning_effort": "low"}, "<think>", 2048),
         ({"reasoning_effort": "minimal"}, {}, "<think>", 256),
+        ({"reasoning_effort": "none"}, {"thinking": True}, "[assistant]", None),
+        ({"reasoning_effort": "low"}, {"thinking_budget": 7}, "<think>", 7),
         ({"reasoning_budget": 50}, {}, "<think>", 50),
         ({"reasoning_budget": 50}, {"reasoning_effort": "high"}, "<think>", 50),
     ],
 )
 def test_the_server_has_a_default_for_reasoning_and_a_ceiling(agent_codec, options, fields, ending, budget):
     with serve(agent_codec, Settings(model="m", **options)) as server:
-        server.client.chat.completions.create(model="m", messages=HELLO, **fields)
+        server.client.chat.completions.create(model="m", messages=HELLO, extra_body=fields)
     assert server.prompt.rstrip().endswith(ending)
     assert server.engine.request.steering.reasoning_budget == budget
 

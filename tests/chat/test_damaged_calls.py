@@ -3,11 +3,14 @@
 import functools
 import itertools
 import json
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 
+from ktray.api import endpoint
 from ktray.chat.formats import FORMATS
+from ktray.messages.generation import Logprobs
 from tests.api.server import grouped, serve
 from tests.chat.chats import published
 
@@ -75,56 +78,68 @@ CASES = {
 }
 # The second text may hold a tag, or its closing tag may have been dropped before another argument.
 AMBIGUOUS = written("qwen3-coder", APPLES, ("save", {"path": "b.txt", "text": "a\n<parameter=mode>\nb"}))
-
-
-def parsed(calls):
-    """A call whose arguments are not JSON is one that no client can run."""
-    for name, arguments in calls:
-        with suppress(ValueError):
-            yield name, json.loads(arguments)
+QUOTES = '<tool_call>\n{"name":"save","arguments":{"path":"a","text":"print("hello")\nmore"}}\n</tool_call>'
+CUT = written("hermes", PEARS).partition("ars")[0]
+# The format, what the model writes, how the engine ends it, and the whole calls and the text that a client must get.
+UNFINISHED = {
+    "unescaped quotes": ("hermes", QUOTES, "stop", [], '"print("hello")\nmore"'),
+    "two readings": ("qwen3-coder", AMBIGUOUS, "stop", [APPLES], "<parameter=mode>\nb"),
+    "stop token": ("hermes", CUT, "stop", [], '"text": "pe'),
+    "length limit": ("hermes", CUT, "length", [], '"text": "pe'),
+    "length limit after a call": ("hermes", f"{written('hermes', APPLES)}\n{CUT}", "length", [APPLES], '"text": "pe'),
+}
 
 
 def chat(server, stream):
+    """Like the next three, returns the calls, the content and the finish reason. Each call must come in one piece."""
     create = functools.partial(server.client.chat.completions.create, model="m", messages=ASK, tools=FUNCTIONS)
-    messages = [chunk.choices[0].delta for chunk in create(stream=True)] if stream else [create().choices[0].message]
-    calls = []
-    for call in (call.function for message in messages for call in message.tool_calls or ()):
-        calls += [[call.name, ""]] if call.name else []
-        calls[-1][1] += call.arguments
-    return [*parsed(calls)], "".join(message.content or "" for message in messages)
+    choices = [chunk.choices[0] for chunk in create(stream=True)] if stream else create().choices
+    messages = [choice.delta if stream else choice.message for choice in choices]
+    functions = [call.function for message in messages for call in message.tool_calls or ()]
+    calls = [(function.name, json.loads(function.arguments)) for function in functions]
+    return calls, "".join(message.content or "" for message in messages), choices[-1].finish_reason
 
 
 def responses(server, stream):
     tools = [{"type": "function", **each["function"]} for each in FUNCTIONS]
     create = functools.partial(server.client.responses.create, model="m", input=ASK, tools=tools)
-    response = [*create(stream=True)][-1].response if stream else create()
-    calls = [item for item in response.output if item.type == "function_call" and item.status == "completed"]
-    return [(call.name, json.loads(call.arguments)) for call in calls], response.output_text
+    events = [*create(stream=True)] if stream else []
+    response = events[-1].response if stream else create()
+    items = [item for item in response.output if item.type == "function_call"]
+    pieces = [event.delta for event in events if event.type == "response.function_call_arguments.delta"]
+    assert pieces == [item.arguments for item in items if stream]
+    assert all(item.status == "completed" for item in items)
+    return [(item.name, json.loads(item.arguments)) for item in items], response.output_text, response.status
 
 
 def anthropic(server, stream):
+    """The SDK's stream helper makes an input of unfinished JSON, as LangChain does."""
     tools = [{"name": name, "input_schema": schema} for name, schema in TOOLS.items()]
-    create = functools.partial(server.anthropic.messages.create, model="m", messages=ASK, tools=tools, max_tokens=2000)
-    if not stream:
-        blocks = create().content
-        calls = [(block.name, block.input) for block in blocks if block.type == "tool_use"]
-        return calls, "".join(block.text for block in blocks if block.type == "text")
-    calls, text = [], ""
-    for event in create(stream=True):
-        if event.type == "content_block_start" and event.content_block.type == "tool_use":
-            calls.append([event.content_block.name, ""])
-        elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
-            calls[-1][1] += event.delta.partial_json
-        elif event.type == "content_block_delta" and event.delta.type == "text_delta":
-            text += event.delta.text
-    return [*parsed(calls)], text
+    request = {"model": "m", "messages": ASK, "tools": tools, "max_tokens": 2000}
+    if stream:
+        with server.anthropic.messages.stream(**request) as events:
+            message = events.get_final_message()
+    else:
+        message = server.anthropic.messages.create(**request)
+    calls = [(block.name, block.input) for block in message.content if block.type == "tool_use"]
+    return calls, "".join(block.text for block in message.content if block.type == "text"), message.stop_reason
 
 
 def ollama(server, stream):
     answer = server.ollama.chat("m", ASK, tools=FUNCTIONS, stream=stream)
-    messages = [line.message for line in (answer if stream else [answer])]
-    calls = [(call.function.name, call.function.arguments) for each in messages for call in each.tool_calls or ()]
-    return calls, "".join(message.content or "" for message in messages)
+    lines = [*answer] if stream else [answer]
+    calls = [(call.function.name, call.function.arguments) for line in lines for call in line.message.tool_calls or ()]
+    return calls, "".join(line.message.content or "" for line in lines), lines[-1].done_reason
+
+
+# Each protocol's finish reason for an answer without a call, one with a call, and one that reached its limit.
+FINISHES = {
+    chat: ("stop", "tool_calls", "length"),
+    responses: ("completed", "completed", "incomplete"),
+    anthropic: ("end_turn", "tool_use", "max_tokens"),
+    ollama: ("stop", "stop", "length"),
+}
+WAYS = [*itertools.product(FINISHES, [False, True])]
 
 
 @pytest.fixture(scope="module")
@@ -132,9 +147,10 @@ def model_that_writes():
     with ExitStack() as running:
         server_for = functools.cache(lambda name: running.enter_context(serve(published(name), context=20_000)))
 
-        def scripted(name, text):
+        def scripted(name, text, reason="stop"):
             server = server_for(name)
-            server.engine.script = grouped([*server.codec.encode(text), *server.codec.end_tokens], 7, "stop")
+            ends = server.codec.end_tokens if reason == "stop" else ()
+            server.engine.script = grouped([*server.codec.encode(text), *ends], 7, reason)
             return server
 
         yield scripted
@@ -144,21 +160,53 @@ def model_that_writes():
 def test_each_kind_of_fault_gives_the_right_result(model_that_writes, case):
     name, text, calls, content = CASES[case]
     server = model_that_writes(name, text)
-    for protocol, stream in itertools.product([chat, responses, anthropic, ollama], [False, True]):
-        assert protocol(server, stream) == (calls, content), (protocol.__name__, stream)
+    for protocol, stream in WAYS:
+        assert protocol(server, stream) == (calls, content, FINISHES[protocol][bool(calls)]), (protocol, stream)
 
 
-@pytest.mark.parametrize("protocol", [chat, responses, anthropic, ollama])
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_unfinished_call_cannot_be_run_and_the_one_before_it_can(model_that_writes, protocol, stream):
-    calls, content = protocol(model_that_writes("qwen3-coder", AMBIGUOUS), stream)
-    assert calls == [APPLES]
-    assert "<parameter=mode>\nb" in content
+@pytest.mark.parametrize("case", UNFINISHED)
+def test_an_unfinished_call_is_text_and_the_one_before_it_can_be_run(model_that_writes, case):
+    name, text, reason, whole_calls, fragment = UNFINISHED[case]
+    server = model_that_writes(name, text, reason)
+    for protocol, stream in WAYS:
+        calls, content, finish = protocol(server, stream)
+        assert (calls, finish) == (whole_calls, FINISHES[protocol][2 if reason == "length" else bool(whole_calls)])
+        assert content.startswith('Unfinished call of save: {"path":')
+        assert fragment in content
 
 
-def test_anthropics_sdk_is_not_streamed_a_call_that_it_would_complete_by_itself(model_that_writes):
-    tools = [{"name": name, "input_schema": schema} for name, schema in TOOLS.items()]
-    client = model_that_writes("qwen3-coder", AMBIGUOUS).anthropic
-    with client.messages.stream(model="m", messages=ASK, tools=tools, max_tokens=2000) as stream:
-        blocks = stream.get_final_message().content
-    assert [(block.name, block.input) for block in blocks if block.type == "tool_use"] == [APPLES]
+def test_held_calls_lose_no_token_and_no_log_probability(model_that_writes):
+    server = model_that_writes("hermes", f"{written('hermes', APPLES)}\nNext.\n{QUOTES}")
+    tokens = [token for output in server.engine.script for token in output.tokens]
+    server.engine.script = [
+        replace(output, logprobs=tuple(Logprobs(-token, ()) for token in output.tokens))
+        for output in server.engine.script
+    ]
+    request = {"model": "m", "messages": ASK, "tools": FUNCTIONS, "logprobs": True}
+    create = functools.partial(server.client.chat.completions.create, **request, extra_body={"return_token_ids": True})
+    for choices in (create().choices, [chunk.choices[0] for chunk in create(stream=True)]):
+        assert [token for choice in choices for token in choice.token_ids] == tokens
+        assert [-each.logprob for choice in choices for each in choice.logprobs.content] == tokens
+
+    tools = [{"type": "function", **each["function"]} for each in FUNCTIONS]
+    (text,) = server.client.responses.create(model="m", input=ASK, tools=tools, top_logprobs=1).output[-1].content
+    assert "Next.\n\nUnfinished call of save: " in text.text
+    between_tags = QUOTES.split()[1:-1]  # The tags are control tokens, which have no text.
+    assert "".join(each.token for each in text.logprobs).split() == ["Next.", *between_tags]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": ASK, "tools": FUNCTIONS}),
+        ("/v1/responses", {"input": ASK, "tools": [{"type": "function", "name": "save"}]}),
+        ("/v1/messages", {"messages": ASK, "tools": [{"name": "save"}]}),
+        ("/api/chat", {"messages": ASK, "tools": FUNCTIONS}),
+    ],
+)
+def test_heartbeats_go_on_while_a_call_is_held(model_that_writes, monkeypatch, path, body):
+    monkeypatch.setattr(endpoint, "HEARTBEAT_SECONDS", 0.0)
+    server = model_that_writes("hermes", written("hermes", ("save", {"text": "apples " * 100})))
+    with closing(server.send("POST", path, body | {"stream": True})) as connection:
+        events = [line for line in connection.getresponse() if b"{" in line]
+    assert [b"apples" in event for event in events].index(True) > len(server.engine.script) // 2

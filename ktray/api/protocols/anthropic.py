@@ -1,7 +1,6 @@
 """Anthropic's messages."""
 
 import secrets
-from dataclasses import replace
 
 from ktray.api.answers import Delta, Usage
 from ktray.api.blocks import Block, Blocks, Change
@@ -49,36 +48,21 @@ class _Reply:
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model_name}
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
-        """Here a call's input must be an object, and with an empty one the client would run a damaged call."""
-        last, blocks = choices[0], Blocks(choices[0].parts)
-        is_cut = {blocks.open.index} if blocks.open and last.finish == "length" else set()
-        content = [
-            _block(replace(block, kind="content") if block.is_unfinished_call and block.index not in is_cut else block)
-            for block in blocks.all
-        ]
-        return self._head | {"content": content, **_ending(last, blocks), "usage": _usage(usage)}
+        content = [*map(_block, Blocks(choices[0].parts).all)]
+        return self._head | {"content": content, **_ending(choices[0]), "usage": _usage(usage)}
 
     def start(self, usage: Usage) -> str:
         message = self.whole([Delta()], Usage(usage.prompt, usage.cached))
         return named_event("message_start", message=message)
 
     def chunk(self, delta: Delta) -> str:
-        """A call is sent once it has ended, since the SDKs make a partial input of unfinished JSON."""
-        events: list[str] = []
-        for what, block in self._blocks.add(delta.parts, last=bool(delta.finish)):
-            if block.kind != "call":
-                events.append(_events((what, block)))
-            elif what == "close":
-                sent = replace(block, kind="content" if block.is_unfinished_call else "call", pieces=[block.text])
-                events += _events(("open", replace(sent, pieces=[]))), _events(("grow", sent)), _events(("close", sent))
-        return "".join(events)
+        return "".join(map(_events, self._blocks.add(delta.parts, last=bool(delta.finish))))
 
     def heartbeat(self) -> str:
         return named_event("ping")
 
     def end(self, last: Delta, usage: Usage) -> str:
-        ending = _ending(last, self._blocks)
-        return named_event("message_delta", delta=ending, usage=_usage(usage)) + named_event("message_stop")
+        return named_event("message_delta", delta=_ending(last), usage=_usage(usage)) + named_event("message_stop")
 
     def failure(self, error: ApiError) -> str:
         return named_event("error", error=_error(error)["error"])
@@ -111,12 +95,10 @@ def _events(change: Change) -> str:
     return signature + named_event("content_block_stop", index=block.index)
 
 
-def _ending(last: Delta, blocks: Blocks) -> Json:
-    has_no_call = last.finish == "tool_calls" and all(call.is_unfinished_call for call in blocks.calls)
-    finish = "stop" if has_no_call else last.finish
-    if finish == "stop" and last.stop_string:
+def _ending(last: Delta) -> Json:
+    if last.finish == "stop" and last.stop_string:
         return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
-    return {"stop_reason": finish and _STOP_REASONS[finish], "stop_sequence": None}
+    return {"stop_reason": last.finish and _STOP_REASONS[last.finish], "stop_sequence": None}
 
 
 def _usage(usage: Usage) -> Json:

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from ktray.api.body import Fields, ModelRequest
 from ktray.api.constraints import Format, Schema
 from ktray.api.endpoint import to_json
-from ktray.api.fields import Sampled, Stops, Thinking, ToolName, checked_tools, skip_hosted, thinking_of, tool_choice
+from ktray.api.fields import Sampled, Stops, ToolName, checked_tools, skip_hosted, tool_choice
 from ktray.api.query import Constraint
 from ktray.api.routes import Json
 from ktray.api.transcript import MAX_MESSAGES, Piece, Transcript, as_parts, is_unfinished, text_of
@@ -98,11 +98,9 @@ class MessagesRequest(Sampled, ModelRequest):
     system: _Blocks = Field([])
     tools: list[_Tool] = Field([], fail_fast=True)
     tool_choice: _ToolChoice = _ToolChoice()
-    thinking: Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: Format = Format()  # the earlier name of that format
     stop_sequences: Stops = Field([])
-    chat_template_kwargs: Json = Field({})
     stream: bool = False
 
     def chat(self) -> Chat:
@@ -120,7 +118,7 @@ class MessagesRequest(Sampled, ModelRequest):
             tool_choice(tools, "required" if choice.type in ("any", "tool") else choice.type, choice.name),
             not choice.disable_parallel_tool_use,
             None,
-            *thinking_of(next(filter(None, efforts), None), self.thinking),
+            *self.switch_and_budget(next(filter(None, efforts), None)),
             continues=is_unfinished(messages),
             template_variables=self.chat_template_kwargs,
         )

@@ -11,22 +11,13 @@ from ktray.api.blocks import Block, Blocks
 from ktray.api.body import Fields
 from ktray.api.constraints import Schema
 from ktray.api.endpoint import Generation, to_json
-from ktray.api.fields import (
-    Alternatives,
-    Reasoning,
-    Thinking,
-    ToolName,
-    checked_tools,
-    skip_hosted,
-    thinking_of,
-    tool_choice,
-)
+from ktray.api.fields import Alternatives, ToolChoice, ToolName, checked_tools, skip_hosted, tool_choice
 from ktray.api.protocols.openai import ChoiceReply, CommonRequest, error_body, scored_tokens
+from ktray.api.reasoning import Reasoned
 from ktray.api.routes import Json, Protocol, Route
 from ktray.api.service import Service
 from ktray.api.transcript import MAX_MESSAGES, Pieces, Role, Transcript, Verbosity
 from ktray.chat.conversation import Chat, Tool, ToolCall
-from ktray.settings import Effort
 
 
 def _as_json(value: Any) -> Any:
@@ -105,31 +96,42 @@ def as_choice(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
-class Conversation(Fields):
-    """The fields that decide the prompt."""
-
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+class ToolFields(Fields):
     tools: list[FunctionTool] = Field([], fail_fast=True)
     tool_choice: Annotated[
         _ToolChoice,
         BeforeValidator(as_choice, json_schema_input_type=_ToolChoice | Literal["auto", "none", "required"]),
     ] = _ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
-    # Other servers' fields for reasoning.
-    reasoning: Reasoning = Reasoning()
-    thinking: Thinking | None = None
-    enable_thinking: bool | None = None
-    thinking_token_budget: int | None = Field(None, ge=-1)
-    thinking_budget_tokens: int | None = Field(None, ge=-1)
+
+    def tools_and_choice(self) -> tuple[list[Tool], ToolChoice]:
+        mode: Literal["auto", "none", "required"]
+        tools, choice = function_tools(self.tools), self.tool_choice
+        if choice.type == "allowed_tools":
+            names = {tool.name for tool in function_tools(choice.allowed_tools.tools)}
+            tools, mode = [tool for tool in tools if tool.name in names], choice.allowed_tools.mode
+        else:
+            mode = "required" if choice.type == "function" else choice.type
+        return tools, tool_choice(tools, mode, choice.function.name if choice.function else None)
+
+
+def _as_document(value: Any) -> Any:
+    return {"text": value} if isinstance(value, str) else value
+
+
+_Document = Annotated[Json, BeforeValidator(_as_document, json_schema_input_type=Json | str)]
+
+
+class Conversation(ToolFields, Reasoned):
+    """The fields that decide the prompt."""
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     verbosity: Verbosity = "medium"
-    documents: list[Json] = Field([], fail_fast=True)
-    chat_template_kwargs: Json = Field({})
+    documents: list[_Document] = Field([], fail_fast=True)
     continue_final_message: bool = False
 
     def chat(self) -> Chat:
-        mode: Literal["auto", "none", "required"]
-        transcript, tools, choice = Transcript(), function_tools(self.tools), self.tool_choice
+        transcript = Transcript()
         for index, message in enumerate(self.messages):
             transcript.add(
                 message.role,
@@ -140,33 +142,14 @@ class Conversation(Fields):
                 tool_calls=[each.call() for each in message.tool_calls],
                 tool_call_id=message.tool_call_id,
             )
-        if choice.type == "allowed_tools":
-            names = {tool.name for tool in function_tools(choice.allowed_tools.tools)}
-            tools, mode = [tool for tool in tools if tool.name in names], choice.allowed_tools.mode
-        else:
-            mode = "required" if choice.type == "function" else choice.type
         return Chat(
             transcript.messages(self.verbosity),
-            tools,
-            tool_choice(tools, mode, choice.function.name if choice.function else None),
+            *self.tools_and_choice(),
             self.parallel_tool_calls,
             None,
-            *self._thinking(),
+            *self.switch_and_budget(),
             continues=self.continue_final_message and self.messages[-1].role == "assistant",
             template_variables=({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs,
-        )
-
-    def _thinking(self) -> tuple[bool | None, int | None]:
-        """The switch and the budget, each from the first field that has one. A budget of -1 is none."""
-        given = [
-            (self.enable_thinking, self.thinking_token_budget),
-            (None, self.thinking_budget_tokens),
-            thinking_of(self.reasoning_effort, self.thinking),
-            self.reasoning.settled(),
-        ]
-        return (
-            next((switch for switch, _ in given if switch is not None), None),
-            next((budget for _, budget in given if budget not in (None, -1)), None),
         )
 
 
@@ -193,22 +176,15 @@ class _Reply(ChoiceReply):
         return message | {"logprobs": logprobs}
 
     def _news(self, delta: Delta) -> Json:
-        """Clients join every string in a stream's deltas, so the role, and a call's id and name, are sent once."""
+        """Clients join every string in a stream's deltas, so the role is sent once."""
         news: Json = {} if delta.index in self._blocks else {"role": "assistant"}
         blocks = self._blocks[delta.index]
-        calls: dict[int, Json] = {}
         for change, block in blocks.add(delta.parts):
-            if block.kind != "call":
-                if change == "grow":
-                    field = "content" if block.kind == "content" else "reasoning_content"
-                    news[field] = news.get(field, "") + block.pieces[-1]
-            elif change == "open":
-                calls[block.index] = {"index": len(blocks.calls) - 1} | _call(block)
+            if change == "grow" and block.kind == "call":
+                news.setdefault("tool_calls", []).append({"index": len(blocks.calls) - 1} | _call(block))
             elif change == "grow":
-                call = calls.setdefault(block.index, {"index": len(blocks.calls) - 1, "function": {"arguments": ""}})
-                call["function"]["arguments"] += block.pieces[-1]
-        if calls:
-            news["tool_calls"] = [*calls.values()]
+                field = "content" if block.kind == "content" else "reasoning_content"
+                news[field] = news.get(field, "") + block.pieces[-1]
         return news if delta.parts else news | {"content": ""}
 
 

@@ -2,10 +2,11 @@
 
 import hashlib
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from starlette.responses import Response
 
 from ktray.api.answers import Delta, Usage
@@ -16,15 +17,14 @@ from ktray.api.endpoint import Generation, to_json
 from ktray.api.errors import ApiError, ContextError, unsupported
 from ktray.api.fields import Alternatives, Sampled
 from ktray.api.models import Models
-from ktray.api.protocols.chat import FunctionCall, FunctionTool, function_tools
+from ktray.api.protocols.chat import FunctionCall, ToolFields
 from ktray.api.protocols.openai import scored_tokens
-from ktray.api.query import EFFORTS, Prompt
+from ktray.api.query import Prompt
 from ktray.api.routes import Json, Lookup, Protocol, Route
 from ktray.api.service import Service
 from ktray.api.transcript import MAX_MESSAGES, Piece, Role, Transcript, is_unfinished
 from ktray.api.unbuilt import STATELESS, refuse_unbuilt
-from ktray.chat.conversation import Chat, Tool
-from ktray.settings import Effort
+from ktray.chat.conversation import Chat
 
 _VERSION = "0.13.0"  # of the protocol; clients switch features off for one that they find too old
 _FAMILY = "ktray"
@@ -38,15 +38,9 @@ _STARTED = _now()
 
 
 class _Options(Sampled):
-    num_predict: int = -1
+    model_config = ConfigDict(strict=False)  # Ollama's clients write 40.0 for 40, and some "0.7" for 0.7.
 
-    @model_validator(mode="before")
-    @classmethod
-    def _whole_numbers(cls, value: Any) -> Any:
-        """Ollama reads every number as a float, so its clients may write 40.0 for 40."""
-        if not isinstance(value, dict):
-            return value
-        return {name: int(item) if type(item) is float and item.is_integer() else item for name, item in value.items()}
+    num_predict: int = -1
 
 
 def _as_schema(value: Any) -> Any:
@@ -58,7 +52,6 @@ class _Request(ModelRequest):
     format: Annotated[Schema | None, BeforeValidator(_as_schema, json_schema_input_type=Json | Literal["json", ""])] = (
         None
     )
-    think: bool | Effort | None = None
     stream: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -66,14 +59,14 @@ class _Request(ModelRequest):
     @model_validator(mode="before")
     @classmethod
     def _gather_options(cls, value: Any) -> Any:
-        """Options also count at the top level. A salt there wins, since a proxy may have put it there for its user."""
+        """Options also count at the top level. Two win there: Ollama's own `think`, and a salt that a proxy added."""
         if not isinstance(value, dict) or not isinstance(options := value.get("options") or {}, dict):
             return value
         refuse_unbuilt(value, cls.model_fields)
         outer = {name: item for name, item in value.items() if name in _Options.model_fields and item is not None}
         inner = {name: item for name, item in options.items() if item is not None}
-        salt = {"cache_salt": outer["cache_salt"]} if outer.get("cache_salt") else {}
-        return value | {"options": outer | inner | salt}
+        winning = {name: outer[name] for name in ("think", "cache_salt") if outer.get(name, "") != ""}
+        return value | {"options": outer | inner | winning}
 
     @classmethod
     def reads(cls, name: str) -> bool:
@@ -83,16 +76,20 @@ class _Request(ModelRequest):
     def has_own_grammar(self) -> bool:
         return self.options.has_own_grammar
 
-    def chat(self, transcript: Transcript, tools: list[Tool]) -> Chat:
-        switch, budget = EFFORTS[self.think] if isinstance(self.think, str) else (self.think, None)
-        messages = transcript.messages()
-        continues = is_unfinished(messages)
-        return Chat(messages, tools, thinking=switch, thinking_budget=budget, continues=continues)
+    def chat(self, transcript: Transcript) -> Chat:
+        messages, (switch, budget) = transcript.messages(), self.options.switch_and_budget()
+        return Chat(
+            messages,
+            thinking=switch,
+            thinking_budget=budget,
+            continues=is_unfinished(messages),
+            template_variables=self.options.chat_template_kwargs,
+        )
 
     def answer(self, service: Service, prompt: Prompt | None) -> Response | Json:
         reply, options = _Reply(self, service), self.options
         if prompt is None:  # a client's way to have a model loaded
-            return reply.line(Delta(), []) | {"done": True, "done_reason": "load"}
+            return reply.line(Delta()) | {"done": True, "done_reason": "load"}
         query = options.query(
             [prompt],
             options.constraint(format=self.format),
@@ -116,9 +113,8 @@ class _Message(Fields):
     tool_name: str = ""
 
 
-class OllamaChatRequest(_Request):
+class OllamaChatRequest(_Request, ToolFields):
     messages: list[_Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[FunctionTool] = Field([], fail_fast=True)
 
 
 class OllamaGenerateRequest(_Request):
@@ -141,6 +137,8 @@ class OllamaShowRequest(ModelRequest):
 
 def _chat(service: Service, request: OllamaChatRequest) -> Response | Json:
     """The answer to a conversation."""
+    if not request.messages:
+        return request.answer(service, None)
     transcript = Transcript()
     for index, message in enumerate(request.messages):
         transcript.add(
@@ -152,9 +150,11 @@ def _chat(service: Service, request: OllamaChatRequest) -> Response | Json:
             tool_calls=[each.call() for each in message.tool_calls],
             tool_call_id=message.tool_call_id,
         )
-    return request.answer(
-        service, request.chat(transcript, function_tools(request.tools)) if request.messages else None
+    tools, choice = request.tools_and_choice()
+    chat = replace(
+        request.chat(transcript), tools=tools, tool_choice=choice, parallel_calls=request.parallel_tool_calls
     )
+    return request.answer(service, chat)
 
 
 def _generate(service: Service, request: OllamaGenerateRequest) -> Response | Json:
@@ -169,7 +169,7 @@ def _generate(service: Service, request: OllamaGenerateRequest) -> Response | Js
     transcript = Transcript()
     transcript.add("system", [Piece(text=request.system)])
     transcript.add("user", [Piece(text=request.prompt)])
-    return request.answer(service, request.chat(transcript, []))
+    return request.answer(service, request.chat(transcript))
 
 
 class _Reply:
@@ -177,36 +177,30 @@ class _Reply:
 
     def __init__(self, request: _Request, service: Service) -> None:
         self.streamed, self._service, self._is_chat = request.stream, service, isinstance(request, OllamaChatRequest)
-        self._blocks, self._began = Blocks(), time.monotonic_ns()
+        self._began = time.monotonic_ns()
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
-        return self.line(choices[0], Blocks(choices[0].parts).calls) | self._summary(choices[0], usage)
+        return self.line(choices[0]) | self._summary(choices[0], usage)
 
     def start(self, usage: Usage) -> str:
         return ""
 
     def chunk(self, delta: Delta) -> str:
-        """Arguments are an object here, so a call is sent when it is complete."""
-        changes = self._blocks.add(delta.parts, last=bool(delta.finish))
-        calls = [block for change, block in changes if change == "close" and block.kind == "call"]
-        has_text = any(block.kind != "call" for block in Blocks(delta.parts).all)
-        return to_json(self.line(delta, calls)) + "\n" if calls or has_text or delta.logprobs else ""
+        return to_json(self.line(delta)) + "\n" if delta.parts or delta.logprobs else ""
 
     def heartbeat(self) -> str:
-        return to_json(self.line(Delta(), [])) + "\n"
+        return to_json(self.line(Delta())) + "\n"
 
     def end(self, last: Delta, usage: Usage) -> str:
-        return to_json(self.line(Delta(), []) | self._summary(last, usage)) + "\n"
+        return to_json(self.line(Delta()) | self._summary(last, usage)) + "\n"
 
     def failure(self, error: ApiError) -> str:
         return to_json(_error(error)) + "\n"
 
-    def line(self, delta: Delta, calls: list[Block]) -> Json:
+    def line(self, delta: Delta) -> Json:
         blocks = Blocks(delta.parts)
-        content, others = (
-            blocks.text_of("content"),
-            {"thinking": blocks.text_of("thought"), "tool_calls": _calls(calls)},
-        )
+        content = blocks.text_of("content")
+        others = {"thinking": blocks.text_of("thought"), "tool_calls": [*map(_call, blocks.calls)]}
         others = {name: value for name, value in others.items() if value}
         line: Json = {"model": self._service.model_name, "created_at": _now(), "done": False}
         line |= (
@@ -231,14 +225,8 @@ class _Reply:
         }
 
 
-def _calls(blocks: list[Block]) -> list[Json]:
-    """One that was cut short cannot be expressed, and must not be run."""
-    parsed = ((block, json_object(block.text)) for block in blocks)
-    return [
-        {"id": f"call_{block.key}", "function": {"name": block.name, "arguments": arguments}}
-        for block, arguments in parsed
-        if arguments is not None
-    ]
+def _call(block: Block) -> Json:
+    return {"id": f"call_{block.key}", "function": {"name": block.name, "arguments": json_object(block.text)}}
 
 
 def _details() -> Json:

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from ktray.api.answers import Delta, ScoredToken, Usage
+from ktray.api.answers import Delta, Usage
 from ktray.api.blocks import Block, Blocks, Change
 from ktray.api.body import json_object
 from ktray.api.endpoint import FailedStream, Generation, named_event
@@ -18,6 +18,7 @@ from ktray.api.protocols.openai import error_body, scored_token
 from ktray.api.protocols.responses_request import Offered, ResponsesRequest
 from ktray.api.routes import Json, Protocol, Route
 from ktray.api.service import Service
+from ktray.api.whole_calls import ScoredToken
 
 # For each type of item: its id's prefix, the stem of its events' names, and the field that has the whole text.
 _TYPES = {
@@ -143,17 +144,14 @@ class _Reply:
 
     def _text(self, block: Block) -> str:
         """Where a model misnames a custom tool's one argument, its meaning is still plain."""
-        if self._type(block) != "custom_tool_call":
+        if self._type(block) != "custom_tool_call" or not (arguments := json_object(block.text)):
             return block.text
-        if (arguments := json_object(block.text)) is None:
-            return ""  # a client could not tell a fragment from the whole
         values = (arguments.get("input"), *arguments.values())
         return next((value for value in values if isinstance(value, str)), block.text)
 
     def _item(self, block: Block, status: str) -> Json:
         kind = self._type(block)
         prefix, _, field = _TYPES[kind]
-        status = "incomplete" if status == "completed" and block.is_unfinished_call else status
         item: Json = {"type": kind, "id": f"{prefix}_{block.key}", "status": status}
         if block.kind != "call":
             own: Json = {"summary": []} if block.kind == "thought" else {"role": "assistant"}
@@ -170,14 +168,10 @@ class _Reply:
         )
 
     def _grown(self, block: Block) -> str:
-        """A custom tool's input has to be taken out of its JSON, so it comes at the end."""
-        is_buffered = self._type(block) == "custom_tool_call"
-        return "" if is_buffered else self._about_text(block, "delta", delta=block.pieces[-1])
+        return self._about_text(block, "delta", delta=self._text(block) if block.kind == "call" else block.pieces[-1])
 
     def _closed(self, block: Block, status: str = "completed") -> str:
-        kind, text = self._type(block), self._text(block)
-        events = self._about_text(block, "delta", delta=text) if kind == "custom_tool_call" else ""
-        events += self._about_text(block, "done", **{_TYPES[kind][2]: text})
+        events = self._about_text(block, "done", **{_TYPES[self._type(block)][2]: self._text(block)})
         if block.kind != "call":
             events += self._within(block, "content_part.done", part=self._part(block))
         return events + self._event("output_item.done", output_index=block.index, item=self._item(block, status))

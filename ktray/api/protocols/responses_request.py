@@ -11,7 +11,7 @@ from ktray.api.body import Fields, ModelRequest
 from ktray.api.constraints import Format, Schema
 from ktray.api.endpoint import to_json
 from ktray.api.errors import ApiError, quoted, unsupported, warn_once
-from ktray.api.fields import Alternatives, Reasoning, Sampled, ToolName, checked_tools, skip_hosted, tool_choice
+from ktray.api.fields import Alternatives, Sampled, ToolName, checked_tools, skip_hosted, tool_choice
 from ktray.api.protocols.chat import as_choice
 from ktray.api.routes import Json
 from ktray.api.transcript import MAX_MESSAGES, Piece, Pieces, Transcript, Verbosity, as_parts, text_of
@@ -178,10 +178,8 @@ class ResponsesRequest(Sampled, ModelRequest):
         BeforeValidator(as_choice, json_schema_input_type=_ToolChoice | Literal["auto", "none", "required"]),
     ] = _ToolChoice(type="auto", tools=[])
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
     text: _Text = _Text()
     max_output_tokens: int | None = Field(None, ge=1)
-    chat_template_kwargs: Json = Field({})
     stream: bool = False
     metadata: dict[str, str] = Field({})
     include: list[str] = Field([], fail_fast=True)
@@ -217,7 +215,7 @@ class ResponsesRequest(Sampled, ModelRequest):
             tool_choice(tools, mode, choice.flat_name),
             self.parallel_tool_calls,
             None,
-            *self.reasoning.settled(),
+            *self.switch_and_budget(self.reasoning.effort),
             template_variables=self.chat_template_kwargs,
         )
 

@@ -1,6 +1,8 @@
 """The tokenizer's routes, with vLLM's fields."""
 
-from pydantic import Field
+from typing import Any
+
+from pydantic import Field, model_validator
 
 from ktray.api.body import ModelRequest
 from ktray.api.errors import ApiError
@@ -10,12 +12,23 @@ from ktray.api.protocols.openai import error_body
 from ktray.api.routes import Json, Lookup, Protocol, Route
 from ktray.api.service import Service
 from ktray.api.transcript import MAX_MESSAGES
+from ktray.api.unbuilt import refuse_unbuilt
+
+_TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "chat_template", "functions")
 
 
 class TokenizeRequest(Conversation, ModelRequest):
     messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     prompt: str | None = None
     add_special_tokens: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unbuilt(cls, value: Any) -> Any:
+        """Only fields that would change the tokens are refused, so a whole chat request can be counted."""
+        if isinstance(value, dict) and value.get("messages"):
+            refuse_unbuilt({name: value.get(name) for name in _TEMPLATE_FIELDS}, cls.model_fields)
+        return value
 
 
 class DetokenizeRequest(ModelRequest):
