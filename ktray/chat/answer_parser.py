@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from ktray.chat.calls.call_format import CallFormat
 from ktray.chat.calls.call_writer import CallWriter
-from ktray.chat.calls.trial import try_in_content, try_in_reasoning
-from ktray.chat.code_blocks import CodeBlocks
+from ktray.chat.calls.trial import try_in_reasoning
 from ktray.chat.conversation import Content, Part, Thought
+from ktray.chat.examples import Examples
 from ktray.chat.prompt import ChatPrompt
 from ktray.chat.reader import MalformedError, Reader, Reading
 from ktray.chat.thinking import CLOSE, OPEN
@@ -22,13 +22,11 @@ class AnswerParser:
         self._calls = CallWriter(self._reader, self._parts.append, prompt.tools, prompt.parallel_calls)
         self._space: list[str] = []  # held, because it is dropped before a tag
         self.in_reasoning, self._after_call = prompt.in_reasoning, False
-        self._code = CodeBlocks()
-        self._code.push(prompt.continued_text)
-        self._are_calls_real = False  # A trial has shown that nothing but calls is left.
-        self._has_stray_marker = False  # It may belong to a damaged call, whose arguments may quote other calls.
+        self._examples = Examples(call_format, self._reader, prompt.tools)
+        self._examples.code.push(prompt.continued_text)
+        self._are_calls_real = False  # A trial in the reasoning has shown that nothing but calls is left.
         # What follows a damaged call may be part of its arguments, and later calls may depend on it.
         self._follows_damaged_call = False
-        self._text_until = 0  # A trial has shown that no call begins before this position of the reader.
         self._reading = self._read()
 
     @property
@@ -76,17 +74,17 @@ class AnswerParser:
         # Under a grammar, the real calls come after the reasoning.
         openers = self._format.openers if self._prompt.tools and not self._prompt.grammar else ()
         think = functools.partial(self._pass_on, Thought)
+        text_until = 0  # A trial has shown that no call begins before this position of the reader.
         while marker := (yield from reader.until((CLOSE, *openers, *hidden), think)):
-            if marker in openers and reader.position >= self._text_until:
+            if marker in openers and reader.position >= text_until:
                 verdict = yield from try_in_reasoning(self._format, reader, self._prompt.tools)
-                self._are_calls_real, self._text_until = verdict.is_real, 0 if verdict.is_real else verdict.end
+                self._are_calls_real, text_until = verdict.is_real, verdict.end
                 if verdict.is_real:
                     break
                 if verdict.is_damaged:  # What looks like a later call may be part of its arguments.
                     openers = ()
             reader.take(len(marker))
             if marker == CLOSE:
-                self._text_until = 0
                 break
             if marker not in hidden:
                 think(marker)
@@ -101,30 +99,29 @@ class AnswerParser:
             if (yield from reader.sees(*self._format.unmarked)):
                 yield from self._try_calls()
         while marker := (yield from reader.until((*openers, *self._format.markers, *self._hidden), self._say)):
-            if marker in openers and (yield from self._may_begin_call()) and (yield from self._try_calls()):
+            if marker in openers and not self._follows_damaged_call and (yield from self._read_calls_or_example()):
                 continue
             reader.take(len(marker))
-            is_quoted = self._code.in_code or reader.position <= self._text_until
-            self._has_stray_marker |= not is_quoted and marker not in layout.after_arguments + layout.closing
+            is_quoted = bool(self._examples.code.closers())
+            self._examples.has_stray_marker |= not is_quoted and marker not in layout.after_arguments + layout.closing
             if is_quoted or marker not in self._hidden:
                 self._say(marker)
         if (space := "".join(self._space)) and not self._after_call:
             self._parts.append(Content(space))
 
-    def _may_begin_call(self) -> Reading[bool]:
-        if self._follows_damaged_call or self._reader.position < self._text_until:
-            return False
-        if self._are_calls_real or not (self._code.in_code or self._has_stray_marker):
-            return True
-        if not self._code.in_example:
-            verdict = yield from try_in_content(self._format, self._reader, self._prompt.tools, not self._code.has_text)
-            if verdict.is_real:
-                self._are_calls_real = True
-                return True
-            self._text_until = verdict.end
-            self._follows_damaged_call = verdict.is_damaged and not self._code.in_code
-        self._code.note_example()
-        return False
+    def _read_calls_or_example(self) -> Reading[bool]:
+        """If neither starts, the reader is back where it was."""
+        if self._are_calls_real:
+            return (yield from self._try_calls())
+        verdict = yield from self._examples.judge()
+        if verdict.is_real:
+            return (yield from self._try_calls())
+        self._follows_damaged_call = verdict.is_damaged
+        if example := self._reader.take(verdict.end - self._reader.position):
+            self._after_call = False
+            self._examples.code.push("example")  # Its own line ends and backticks are no part of the Markdown.
+            self._pass_on(Content, example)
+        return bool(example)
 
     def _try_calls(self) -> Reading[bool]:
         """If none starts, the reader is back where it was."""
@@ -148,7 +145,7 @@ class AnswerParser:
 
     def _say(self, text: str) -> None:
         self._after_call = self._after_call and text.isspace()
-        self._code.push(text)
+        self._examples.code.push(text)
         self._pass_on(Content, text)
 
     def _pass_on(self, kind: Callable[[str], Part], text: str) -> None:

@@ -16,7 +16,7 @@ from ktray.chat.grammar_tokenizer import grammar_tokenizer
 from ktray.chat.grammar_trial import trial_error
 from ktray.chat.lark import Lark, either, fault, json_value, literal, plain_cause
 from ktray.chat.prompt import offered_tools
-from ktray.chat.schema_limits import excess
+from ktray.chat.schema_limits import PatternBudget, excess
 from ktray.chat.vocabulary import Vocabulary
 
 _GAP = r"/[ \n]{1,2}/?"  # models leave a blank line after their reasoning
@@ -103,15 +103,16 @@ class Grammars:
 
 
 def _calls(lark: Lark, layout: Layout, tools: Collection[Tool], several: bool) -> str:
-    call = lark.rule(either(layout.call_rule(lark, tool.name, _enforceable(layout, tool)) for tool in tools))
+    budget = PatternBudget()  # of the trials, which repeat a tool's work when they fail
+    call = lark.rule(either(layout.call_rule(lark, tool.name, _enforceable(layout, tool, budget)) for tool in tools))
     more = f"({literal(layout.separator)} {call})*" if several else ""
     return f"{literal(layout.opening)} {call} {more} {literal(layout.closing)}"
 
 
-def _enforceable(layout: Layout, tool: Tool) -> Schema:
+def _enforceable(layout: Layout, tool: Tool, budget: PatternBudget) -> Schema:
     """One odd parameter among an agent's many tools must not fail every request."""
     for schema in attempts(tool.parameters):
-        lark = Lark()
+        lark = Lark(budget)
         if not (cause := excess(schema) or fault(lark.grammar(layout.call_rule(lark, tool.name, schema)))):
             return schema
     raise TextError(f"calls of {tool.name} cannot be enforced: {cause}", "tools")

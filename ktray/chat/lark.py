@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from ktray.chat.errors import TextError
+from ktray.chat.schema_limits import PatternBudget
 from ktray.chat.schema_rewrites import rewritten, subschemas
 
 ANY_TEXT = "/(?s:.*)/"
@@ -20,7 +21,8 @@ _MOST_SIZE, _LEAST_SIZE = 1 << 23, 1 << 9  # in characters: of all definitions, 
 class Lark:
     """Collects the definitions that expressions refer to."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: PatternBudget | None = None) -> None:
+        self._budget = budget or PatternBudget()
         self._names: dict[str, str] = {}  # by expression
         self._size = 0
 
@@ -30,6 +32,11 @@ class Lark:
     def terminal(self, expression: str) -> str:
         """Only terminals can be intersected and negated."""
         return self._define("T", expression)
+
+    def json_argument(self, schema: Mapping[str, Any]) -> str:
+        """For a tool's arguments, or for one of them."""
+        self._budget.spend(schema)
+        return json_value(schema, lenient=True)
 
     def grammar(self, start: str) -> str:
         lines = [f"start: {start}", *(f"{name}: {expression}" for expression, name in self._names.items())]

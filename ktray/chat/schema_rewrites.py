@@ -4,8 +4,10 @@ No rewrite allows a value that the schema does not, but for `uniqueItems`, which
 has no rewrite is left in place, for llguidance to refuse by name.
 """
 
+import itertools
 import json
-from collections.abc import Collection, Iterator, Mapping
+import operator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
@@ -56,7 +58,7 @@ class _Rewriter:
         self._root, self._names_left = root, MOST_NAMES
         parts = [*subschemas(root)]
         # `allOf` and `$ref` can bring the names of any object together with the patterns of any other.
-        self._names = [*{name: None for part in parts for name in properties(part)}]
+        self._names = _spelt(name for part in parts for name in properties(part))
         self._has_anchors = any(not f"{part.get('$ref', '#')}/".startswith("#/") for part in parts)
 
     def rewrite(self, value: Any) -> Any:
@@ -70,8 +72,9 @@ class _Rewriter:
             del schema["propertyNames"]
             _require(schema, objects)
         if isinstance(patterns := schema.get("patternProperties"), dict):
-            for pattern in [pattern for pattern in patterns if _matches_only(pattern, self._names)]:
-                _name_properties(schema, matching(pattern, self._names), patterns.pop(pattern))
+            for pattern in [pattern for pattern in patterns if "$" in pattern]:
+                if (names := _matching(pattern, self._names)) and _matches_only(pattern, names):
+                    _name_properties(schema, names, patterns.pop(pattern))
         return schema
 
     def _within(self, keyword: str, value: Any) -> Any:
@@ -129,19 +132,35 @@ def _name_properties(schema: dict[str, Any], names: Collection[str], values: Any
 
 
 def _matches_only(pattern: str, names: Collection[str]) -> bool:
-    if "$" not in pattern or not names:
-        return False
-    others = {"properties": dict.fromkeys(names, False), "patternProperties": {pattern: {}}}
-    matcher = _matcher({"type": "object", "additionalProperties": False, **others})
-    return not matcher.is_error() and matcher.validate_tokens([*b'{"']) < 2
+    """Follows each name through the pattern, up to the first byte that leads to none of them."""
+    matcher, position, pending = _matcher(pattern), 0, [(0, sorted(_spelt(names).values()))]
+    while pending:
+        length, group = pending.pop()  # names whose first `length` bytes are the same
+        if length:
+            matcher.rollback(position - length + 1)
+            matcher.consume_token(group[0][length - 1])
+            position = length
+        branches = [[*branch] for _, branch in itertools.groupby(group, operator.itemgetter(length))]
+        if int.from_bytes(matcher.compute_bitmask()).bit_count() > len(branches):
+            return False
+        pending += [(length + 1, branch) for branch in branches if len(branch[0]) > length + 1]
+    return not matcher.is_error()
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
     """By llguidance's own reading of the pattern."""
-    matcher = _matcher({"type": "string", "pattern": pattern})
-    spelt = ((name, [*json.dumps(name, ensure_ascii=False).encode(errors="replace")]) for name in names)
-    return [name for name, tokens in spelt if matcher.validate_tokens(tokens) == len(tokens)]
+    return _matching(pattern, _spelt(names))
 
 
-def _matcher(schema: Schema) -> LLMatcher:
+def _spelt(names: Iterable[str]) -> dict[str, list[int]]:
+    return {name: [*json.dumps(name, ensure_ascii=False).encode(errors="replace")] for name in names}
+
+
+def _matching(pattern: str, spelt: Mapping[str, list[int]]) -> list[str]:
+    matcher = _matcher(pattern)
+    return [name for name, tokens in spelt.items() if matcher.validate_tokens(tokens) == len(tokens)]
+
+
+def _matcher(pattern: str) -> LLMatcher:
+    schema = {"type": "string", "pattern": pattern}
     return LLMatcher(_BYTES, LLMatcher.grammar_from_json_schema(json.dumps(schema)), log_level=0)

@@ -88,7 +88,8 @@ def _turn(message: Message, form: CallFormat, can: Abilities) -> Turn:
             for call, (name, values) in zip(message.tool_calls, calls, strict=True)
         ]
     elif calls:
-        # Templates cut off all that comes before a closing think tag. To JSON, the two spellings are the same.
+        # Templates cut off all that comes before a closing think tag, and where the tokenizer has no token for the tag,
+        # no mark tells theirs from an argument's. To JSON, the two spellings are the same.
         text = form.layout.render(calls).replace(CLOSE, CLOSE.replace("/", "\\/"))
         turn["content"] += ("\n" if message.content and not form.layout.opening else "") + text
     return turn

@@ -65,7 +65,15 @@ def test_reasoning_streams_on_after_a_draft(name):
     [
         "Like this:\n```\n{}\n```\nI ran nothing.",
         "Like this:\n\n~~~xml\n{}\n~~~",
-        "Like this:\n```xml\n{}",
+        "Like this: ```xml\n{}\n```",
+        "Like this:\n```\n{}\n``` I ran nothing.",
+        "Like this\n~~~~\n{}\n~~~~",
+        "Form\n~~~~\n```\n{}\n```",
+        "See:\n```py\nx = 1 # ```\n```\nLike this:\n```\n{}\n```",
+        "See:\n```py\nx = 1```\nLike this:\n```\n{}\n```",
+        "Like `{0}` or `{0}`. I ran nothing.",
+        "Like `{0}\n{0}`. I ran nothing.",
+        "A stray ` and then `{}`.",
         "```\n{}\n```\nThat is the form.",
         "1. A list:\n   ````\n   ```\n   {}\n   ```\n   ````",
         "Nested:\n```md\n```py\nx\n```\n{}\n```",
@@ -90,10 +98,46 @@ def test_an_example_in_code_is_content(name, text):
         "Never closed:\n```py\nx = 1\n{}",
         "A stray ` and `x`: {}",
         "I will use <tool_call> now.\n{}",
+        "I use the <tool_call> tag.\n{}\nDone.",
+        "Press the ` key. {}\nDone.",
+        "Summary\n~~~~~~~\n{}",
+        "Summary\n~~~~~~~\n{}\nThen:\n```sh\nls\n```",
+        "Here\n```python\nfence = 1 # ```\nx=1\n```\n{}\nDone.",
+        "Here\n```diff\n+ ```\n+ foo\n```\n{}",
+        "I'll list it.\n```xml\n{}",
+        "The form is `{0}`. Now for real: {0}\nDone.",
     ],
 )
 def test_a_call_outside_code_or_alone_in_it_is_real(name, text):
     assert answer_to(name, text.format(WRITTEN[name])).calls == CALLS
+
+
+@every_format
+def test_a_limit_may_have_cut_off_the_end_of_an_examples_fence(name):
+    text = f"Like this:\n```xml\n{WRITTEN[name]}"
+    assert answer_to(name, text, ended=False) == Answer(text)
+
+
+@every_format
+def test_a_fence_in_a_value_closes_no_code_around_the_call(name):
+    calls = [OSLO, ("write_file", {"text": "```\nx\n```"}), OSLO]
+    text = "So:\n```\n" + "\nand\n".join(FORMATS[name].layout.render([call]) for call in calls)
+    assert answer_to(name, text).calls == calls
+    assert answer_to(name, f"{text}\n```") == Answer(f"{text}\n```")
+
+
+@every_format
+def test_content_streams_on_after_an_example(name):
+    codec = stand_in(name)
+    stream = codec.chat_stream(codec.prepare_chat(Chat([QUESTION], TOOLS)))
+    text = f"So:\n```\n{WRITTEN[name]}\n```\nThat is"
+    assert "".join(part.text for token in codec.encode(text) for part in stream.push(token)) == text
+
+
+@pytest.mark.parametrize("name", ["glm", "qwen3-coder"])
+def test_a_call_quoted_in_one_whose_head_is_lost_is_not_made(name):
+    text = FORMATS[name].layout.render([("write_file", {"text": f"Write\n{WRITTEN[name]}\nfor that."})])
+    assert not answer_to(name, text.replace("write_file", "", 1)).calls
 
 
 @every_format
@@ -116,7 +160,7 @@ def test_a_doubled_closing_tag_costs_no_call(name):
 
 
 @pytest.mark.parametrize("name", ["glm", "qwen3-coder"])
-@pytest.mark.parametrize("before", ["", "<think>", "I use <tool_call> now.\n"])
+@pytest.mark.parametrize("before", ["", "<think>", "I use <tool_call> now.\n", "So:\n```xml\n"])
 def test_a_call_quoted_in_a_value_that_breaks_off_is_not_made(name, before):
     outer = FORMATS[name].layout.render([("write_file", {"text": "$"})]).partition("$")[0]
     calls = answer_to(name, before + outer + WRITTEN[name]).calls

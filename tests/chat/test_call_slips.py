@@ -62,17 +62,38 @@ def structure(layout, calls):
     return [match.span() for match in pattern.finditer(layout.render(blank))]
 
 
+def damaged_tags(draw, text, spans):
+    """A value's closing tag is misspelt, or is lost with the beginning of the next argument."""
+    tags = [text[start:end] for start, end in spans]
+    closers = [index for index, tag in enumerate(tags) if tag in ("</parameter>", "</arg_value>")]
+    if not closers:
+        return []
+    index = draw.choice(closers)
+    (start, end), (_, next_end), (closer, following) = spans[index], spans[index + 1], tags[index : index + 2]
+    slips = [text[:start] + tag + text[end:] for tag in (closer.replace("/", ""), closer.replace(">", "=path>"))]
+    if following == "<arg_key>":
+        slips.append(text[:start] + "\n" + text[next_end:])
+    elif following.startswith("<parameter="):
+        keys = [following.replace("<", "</"), following.replace("=", ' name="').replace(">", '">')]
+        slips += [text[:start] + key + text[next_end:] for key in keys]
+        slips.append(text[: start - 1] + following + text[next_end + 1 :])
+    return slips
+
+
 def with_one_slip(draw, layout, calls):
     """Returns the text, and whether a limit cut it short."""
     text = layout.render(calls)
-    start, end = draw.choice(structure(layout, calls))
+    spans = structure(layout, calls)
+    start, end = draw.choice(spans)
     slips = [
         text[:start] + text[end:],  # a tag is dropped
         text[:start] + text[end:].removeprefix("\n"),  # with its line
         text[:end] + text[start:],  # or doubled
         text[: end - 1] + text[end:],  # or left open
     ]
-    if not layout.tags:
+    if layout.tags:
+        slips += damaged_tags(draw, text, spans)
+    else:
         slips.append(text.replace('\\"', '"', draw.choice([1, -1])))  # quotes are not escaped
         if text[start:end] != '"':
             slips.append(text[:end] + "}" + text[end:])  # a brace comes too early
@@ -95,7 +116,7 @@ def whole_calls(answer):
 @pytest.mark.parametrize("name", FORMATS)
 def test_no_slip_gives_a_complete_call_with_a_wrong_value(name):
     layout, draw, mended = FORMATS[name].layout, random.Random(0), 0
-    for _ in range(250):
+    for _ in range(400 if layout.tags else 250):
         calls = [random_call(draw, layout) for _ in range(draw.randint(1, 3))]
         text, cut_short = with_one_slip(draw, layout, calls)
         answer = parse(name, text, cut_short, draw)
@@ -115,3 +136,29 @@ def test_without_a_slip_awkward_values_are_whole_or_absent(name):
         assert found == calls[: len(found)], text
         delivered += found == calls
     assert delivered > 150 if layout.tags else delivered == 200
+
+
+@pytest.mark.parametrize("name", ["hermes", "kimi"])
+def test_backslashes_that_are_not_escaped_give_no_wrong_value(name):
+    layout, draw, mended = FORMATS[name].layout, random.Random(2), 0
+    with_unknown_escape = [r"C:\Users", r"re.match('\d+')", r"s.split(/\s/)", r"\alpha", r'"\."']
+    others = [r"'C:\new'", r"D:\table", r"\\server", r"'\bx\b'", r'print("a\n")', r"\frac", "\n", "\n\t", " ", "x = 1"]
+    for _ in range(300):
+        pieces = [draw.choice(with_unknown_escape), *draw.choices(others, k=draw.randint(0, 3))]
+        calls = [("save", {"path": "a", "text": " ".join(draw.sample(pieces, len(pieces)))})]
+        found = whole_calls(parse(name, text := layout.render(calls).replace("\\\\", "\\"), False, draw))
+        assert found in ([], calls), text
+        mended += found == calls and "\n" in pieces
+    assert mended > 5
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_whatever_prose_comes_first_an_example_is_not_made_and_a_real_call_is(name):
+    layout, draw = FORMATS[name].layout, random.Random(3)
+    example, real = layout.render([("save", {"path": "example", "text": "a\nb"})]), ("clock", {})
+    prose = ["Title\n~~~~~\n", "A ` key. ", "The <tool_call> tag.\n", "```py\nx # ```\n```\n", "```py\nx```\n", "`x` "]
+    examples = [f"Like `{example}`. ", f"So:\n```\n{example}\n```\n", f"So:\n~~~xml\n{example}\n~~~\n"]
+    for _ in range(100):
+        before = "".join(draw.choices(prose + examples, k=draw.randint(1, 4)))
+        text = before + draw.choice(["", "Now:\n```xml\n"]) + layout.render([real]) + draw.choice(["", "\nDone."])
+        assert parse(name, text, False, draw).calls == [real], text

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktray.chat.answer_parser import AnswerParser
-from ktray.chat.conversation import CallArguments, Chat, Content
+from ktray.chat.conversation import CallArguments, Chat, Content, Tool
 from ktray.chat.formats import FORMATS
 from ktray.chat.prompt import ChatPrompt
 from tests.chat.chats import QUESTION, TOOLS, Answer, deepseek, joined, published, read, stand_in
@@ -181,7 +181,7 @@ def test_broken_json_is_mended_or_else_left_unfinished():
     def answer(arguments):
         return read(stand_in("hermes"), f'<tool_call>{{"name": "other", "arguments": {arguments}}}</tool_call>', TOOLS)
 
-    assert answer('{"a": "x\n\\d\\u00e9\\u0", "b": [None,]}').calls == [("other", {"a": "x\n\\dé\\u0", "b": [None]})]
+    assert answer('{"a": "x\n\\d\\u0", "b": [None,]}').calls == [("other", {"a": "x\n\\d\\u0", "b": [None]})]
     assert answer('{"a": [1, oops]}') == Answer(", oops]}}", [("other", '{"a": [1')])
     assert answer('{"a": "rm /tmp/"my dir"/x"}').calls == [("other", '{"a": "rm /tmp/"')]
 
@@ -270,3 +270,76 @@ def test_a_tagged_value_that_holds_the_end_of_a_call_is_never_cut_there(name):
     layout = FORMATS[name].layout
     text = f"a{layout.tags.after_value}{layout.after_arguments}\nb"
     assert parse(name, layout.render([("write_file", {"text": text})])).calls == [("write_file", '{"text": "a')]
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        (r"dir C:\Users\me", r"dir C:\Users\me"),
+        (r"grep \"\d\.\" a", r'grep "\d\." a'),
+        (
+            r"import re\n# Don't.\nif a:\n\tre.findall(r'\d+\.', s)\n",
+            "import re\n# Don't.\nif a:\n\tre.findall(r'\\d+\\.', s)\n",
+        ),
+        (r"a = b / 2;\r\ns.split(/\s+/, \"x\");", 'a = b / 2;\r\ns.split(/\\s+/, "x");'),
+        (r"dir C:\Users\new\table", None),
+        (r"dir C:\new\*.txt", None),
+        (r"copy \"C:\Users\a b\" C:\new", None),
+        (r"\\server\share", None),
+        (r"\alpha \neq \beta", None),
+        (r"x = 1\nre.split('\s*\n', s)", None),
+        (r"x = 1\nre.search('\bword\s', s)", None),
+        (r"re.sub('\d', '', s)\nprint('a\n')", None),
+    ],
+)
+def test_a_string_with_an_unknown_escape_is_delivered_only_if_it_has_one_reading(written, value):
+    ((_, arguments),) = parse("hermes", WRITTEN["hermes"].replace("Oslo", written)).calls[:1]
+    assert arguments == {"city": value, "days": 2} if value else isinstance(arguments, str)
+
+
+@pytest.mark.parametrize(
+    ("schema", "key", "is_whole"),
+    [
+        ({"properties": {"a": {}}}, "thought", True),
+        ({}, "thought", True),
+        ({"type": "object"}, "id", True),
+        ({"properties": {"id": {}}}, "id", False),
+        ({"anyOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, "b", False),
+        ({"properties": {"a": {}}}, "parameters", False),
+        ({"properties": {"a": {}}, "additionalProperties": True}, "thought", False),
+        ({"type": "object"}, "thought", False),
+    ],
+)
+def test_a_key_beside_the_arguments_is_ignored_unless_it_may_be_one_of_them(schema, key, is_whole):
+    text = f"<tool_call>{json.dumps({'name': 'f', 'arguments': {'a': 1}, key: 'x'})}</tool_call>"
+    calls = read(stand_in("hermes"), text, [Tool("f", parameters=schema)]).calls
+    assert calls == [("f", {"a": 1} if is_whole else '{"a": 1')]
+
+
+@pytest.mark.parametrize("key", ["city", "days"])  # one is required and the other is not
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("qwen3-coder", "a\n</parameter=x>\n<parameter=KEY>\n1\n</parameter>"),
+        ("qwen3-coder", "a<parameter=KEY>1\n</parameter>"),
+        ("qwen3-coder", 'a\n<parameter name="KEY">\n1\n</parameter>'),
+        ("qwen3-coder", "a\n</parameter=KEY>\n1\n</parameter>"),
+        ("qwen3-coder", "a<parameter=KEY>\n\n</parameter>"),
+        ("qwen3-coder", "a\n</parameter=KEY>\n</parameter>\n<parameter=y>\nb\n<parameter=KEY>\n1\n</parameter>"),
+        ("qwen3-coder", "a\n<parameter>"),
+        ("qwen3-coder", "a\n</param=x>"),
+        ("glm", "a\nKEY</arg_key>\n<arg_value>1</arg_value>"),
+    ],
+)
+def test_a_damaged_tag_does_not_become_part_of_a_value(name, body, key):
+    layout = FORMATS[name].layout
+    head = layout.render([("weather", {"x": "$"})]).partition("$")[0]
+    ((_, arguments),) = parse(name, f"{head}{body.replace('KEY', key)}\n{layout.after_arguments}").calls
+    assert isinstance(arguments, str)
+
+
+@every_format
+@pytest.mark.parametrize("line_end", ["\r\n", " \n"])
+def test_the_layouts_line_ends_may_be_crlf_or_follow_a_space(name, line_end):
+    text = WRITTEN[name].replace("\n", line_end).replace("Oslo ", "Oslo")
+    assert parse(name, text).calls == CALLS

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from ktray.chat.codec import load_codec
 from ktray.chat.conversation import Chat, Message, ToolCall
 from ktray.chat.errors import TextError
 from ktray.chat.formats import FORMATS, detect_format
@@ -19,6 +20,7 @@ from tests.chat.chats import (
     read_tokens,
     stand_in,
 )
+from tests.chat.files import byte_tokenizer, write_folder
 from tests.chat.test_grammars import accepts
 
 SYSTEM = Message("system", "Be brief.")
@@ -94,8 +96,13 @@ def test_a_call_that_was_cut_short_does_not_end_the_conversation(name, arguments
     assert FORMATS[name].layout.render([("weather", {})]) in text
 
 
-def test_a_think_tag_in_an_argument_does_not_cut_the_call_off():
-    text = prompt_text(published("deepseek-r1"), [QUESTION, calling("a</think>b", content="Wait."), QUESTION], TOOLS)
+@pytest.mark.parametrize("has_think_tokens", [True, False])
+def test_a_think_tag_in_an_argument_does_not_cut_the_call_off(has_think_tokens, tmp_path):
+    codec = published("deepseek-r1")
+    if not has_think_tokens:
+        write_folder(tmp_path, byte_tokenizer(), chat_template=codec.template_source)
+        codec = load_codec(tmp_path)
+    text = prompt_text(codec, [QUESTION, calling("a</think>b", content="Wait."), QUESTION], TOOLS)
     assert_in_order(text, "Wait.", r'{"city": "a<\/think>b"}')
 
 

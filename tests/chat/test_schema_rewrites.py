@@ -115,3 +115,23 @@ def test_a_forced_call_meets_no_dead_end_either():
 def test_what_has_no_rewrite_is_still_refused_by_name(schema, cause):
     with pytest.raises(TextError, match=cause):
         stand_in("hermes").json_grammar(schema)
+
+
+def test_patterns_for_names_are_bounded_for_a_whole_request():
+    def patterned(num_names, num_patterns):
+        names = {f"n{index}": {} for index in range(num_names)}
+        return closed(properties=names, patternProperties={f"^p{index}_[a-z]$": {} for index in range(num_patterns)})
+
+    def grammar(schema, num_tools, name="hermes"):
+        tools = [Tool(f"tool{index}", parameters=schema) for index in range(num_tools)]
+        return stand_in(name).prepare_chat(Chat([QUESTION], tools, "required")).grammar
+
+    assert "patternProperties" in grammar(patterned(3, 1), 250)
+    assert "patternProperties" in grammar(patterned(400, 60), 1)
+    with pytest.raises(TextError, match="120,000 in all"):
+        grammar(patterned(400, 60), 300)
+    shared = {"properties": {f"a{index}": {"$ref": "#/$defs/a"} for index in range(20)}}
+    with pytest.raises(TextError, match="120,000 in all"):  # Between tags, each parameter has its own copy.
+        grammar({**shared, "$defs": {"a": patterned(150, 60)}}, 1, "glm")
+    with pytest.raises(TextError, match="120,000"):
+        stand_in("hermes").json_grammar({**patterned(0, 100), "required": ["n" * 40_000]})

@@ -10,7 +10,7 @@ from ktray.chat.calls.json_copy import dump
 from ktray.chat.calls.schemas import Schema
 from ktray.chat.calls.tags import Tags
 from ktray.chat.conversation import Tool
-from ktray.chat.lark import Lark, json_value, literal
+from ktray.chat.lark import Lark, literal
 from ktray.chat.reader import Reader, Reading
 
 INDEX = "{index}"  # in `after_name`, the number of the call
@@ -45,7 +45,7 @@ class Layout:
     def call_rule(self, lark: Lark, name: str, schema: Schema) -> str:
         before_index, numbered, after_index = self.after_name.partition(INDEX)
         head = literal(self.before_name + name + before_index) + (" /[0-9]{1,6}/ " if numbered else "")
-        arguments = self.tags.rule(lark, schema) if self.tags else json_value(schema, lenient=True)
+        arguments = self.tags.rule(lark, schema) if self.tags else lark.json_argument(schema)
         return f"{head}{literal(after_index)} {arguments} {literal(self.after_arguments)}"
 
 

@@ -6,7 +6,7 @@ from ktray.chat.calls.call_format import CallFormat
 from ktray.chat.calls.call_writer import CallWriter
 from ktray.chat.calls.json_copy import copy_members, dump, parse_mended, read_key, read_value
 from ktray.chat.calls.json_end import check_missing_brace, expect_no_remnant, skip_surplus_braces
-from ktray.chat.calls.schemas import properties
+from ktray.chat.calls.schemas import properties, variants
 from ktray.chat.reader import MalformedError, Reader, Reading
 
 BEFORE_NAME, AFTER_NAME = '{"name": "', '", "arguments": '
@@ -81,9 +81,14 @@ def _sees_next_envelope(reader: Reader) -> Reading[bool]:
 
 def _check_no_argument_outside(calls: CallWriter, members: dict[str, Any]) -> None:
     """A brace that comes too early leaves the remaining arguments in the envelope."""
-    parameters = properties(calls.schemas.get(str(members.get("name")), {}))
-    if members.keys() - {"name"} - (_HARMLESS_MEMBERS - parameters.keys()):
-        raise MalformedError
+    if not (keys := members.keys() - {"name"}):
+        return
+    schema = calls.schemas.get(str(members.get("name")), {"type": "object"})
+    for form in variants(schema, schema):
+        is_open = form.get("additionalProperties", bool(form) and "properties" not in form) is not False
+        takes_unlisted = is_open or "patternProperties" in form
+        if keys & {*_WRAPPERS, *properties(form)} or (takes_unlisted and keys - _HARMLESS_MEMBERS):
+            raise MalformedError
 
 
 def _start(calls: CallWriter, name: Any, marked: bool) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from ktray.chat.calls.backslashes import has_one_reading
 from ktray.chat.reader import MalformedError, Reader, Reading, Sink
 
 SCALAR = re.compile(r"[\w.+-]*")
@@ -126,9 +127,12 @@ def _copy_string(reader: Reader, out: JsonWriter, lead: str) -> Reading[None]:
     quote = reader.take(1)
     out.is_python |= quote == "'"
     out.open(lead + '"', '"')
+    start, decoded, has_unknown_escape = reader.position, set[str](), False
     while True:
         yield from reader.run(_UNESCAPED[quote], out.characters)
         if (yield from reader.sees(quote)):
+            if has_unknown_escape and not has_one_reading(reader.since(start), decoded):
+                raise MalformedError
             reader.take(1)
             return out.close()
         if not (ahead := (yield from reader.peek(_ESCAPE_LENGTHS.get((yield from reader.peek(2)), 2)))):
@@ -139,3 +143,6 @@ def _copy_string(reader: Reader, out: JsonWriter, lead: str) -> Reading[None]:
             out.characters(reader.take(escape.end()).encode().decode("unicode_escape"))
         else:
             out.characters(reader.take(1))
+            has_unknown_escape = True
+        if escape:
+            decoded.add(ahead[1])

@@ -1,6 +1,7 @@
 """Reads arguments that stand between tags, and writes them as JSON of the types that the tool's schema gives."""
 
 import json
+import re
 
 from ktray.chat.calls.call_format import Layout
 from ktray.chat.calls.call_writer import NAME, CallWriter
@@ -10,6 +11,8 @@ from ktray.chat.calls.value_end import TagSyntax, ValueContext, tag_syntax
 from ktray.chat.reader import MalformedError, Reader, Reading, Sink
 from ktray.chat.schema_limits import excess
 
+_PADDING = re.compile(r"[ \t\r]*")
+
 
 def read_tagged_arguments(layout: Layout, reader: Reader, calls: CallWriter, schema: Schema) -> Reading[None]:
     """Leaves it to the caller to close the arguments."""
@@ -18,56 +21,75 @@ def read_tagged_arguments(layout: Layout, reader: Reader, calls: CallWriter, sch
     forms = variants(schema, schema)
     listed = [properties(form) for form in forms]
     needed = set.intersection(*({*required(form)} for form in forms))
-    given: set[str] = set()
+    given: dict[str, str] = {}  # the text of each value
+    has_fragment = False  # An earlier value holds a piece of a tag, which may be a damaged key.
     out.open("{", "}")
     while (yield from reader.accept(syntax.tags.before_key)):
-        key, has_line_ends = yield from _read_key(syntax, reader)
+        key, has_line_ends, has_crlf = yield from _read_key(syntax, reader)
         if key in given:  # Two calls have run together.
             raise MalformedError
         lead = f"{', ' if given else ''}{dump(key)}: "
-        given.add(key)
+        given[key] = ""
         described = [form[key] for form in listed if key in form] or [{}]
         allowed = {name for value in described for form in variants(value, schema) for name in types(form)}
-        has_all = any(listed) and all(form.keys() <= given for form in listed)
-        context = ValueContext(has_line_ends, has_all, frozenset(needed - given))
-        yield from _read_value(syntax, reader, calls, context, lead, allowed)
+        has_all = any(listed) and all(form.keys() <= given.keys() for form in listed)
+        missing = frozenset(() if has_fragment else needed - given.keys())
+        context = ValueContext(has_line_ends, has_crlf, has_all, missing)
+        given[key] = yield from _read_value(syntax, reader, calls, context, lead, allowed)
+        has_fragment |= bool(syntax.fragment.search(given[key]))
+    absent = {key for form in listed for key in form} - given.keys()
+    if absent and any(syntax.may_hide_argument(text, absent, needed & absent) for text in given.values()):
+        raise MalformedError
     may_be_quoted = not given and not (yield from _sees_sure_end(syntax, reader, calls))
     if may_be_quoted and syntax.has_stray_end((yield from reader.peek_rest())):
         raise MalformedError
     # A call may lack one closing tag. If it lacks more, or a required argument too, the model broke it off.
     is_closed = (yield from reader.sees_after_space(*syntax.endings)) or reader.cut_short
-    if not is_closed and (len(syntax.endings) > 1 or needed - given):
+    if not is_closed and (len(syntax.endings) > 1 or needed - given.keys()):
         raise MalformedError
 
 
-def _read_key(syntax: TagSyntax, reader: Reader) -> Reading[tuple[str, bool]]:
-    """Also tells whether the model writes the layout's line ends."""
+def _read_key(syntax: TagSyntax, reader: Reader) -> Reading[tuple[str, bool, bool]]:
+    """Also tells whether the model writes the layout's line ends, and whether as CRLF."""
     start = reader.position
     key = (yield from reader.word(NAME)).strip()
     for tag in syntax.tags.after_key.split():
         yield from reader.expect(tag)
-    if syntax.tags.after_key.endswith("\n") and (yield from reader.sees("\n")):
-        reader.take(1)
-    return key, "\n" in reader.since(start)
+    if syntax.tags.after_key.endswith("\n"):
+        after_tag = reader.position
+        padding = yield from reader.word(_PADDING)
+        if (yield from reader.sees("\n")):
+            reader.take(1)
+            return key, True, padding.endswith("\r")
+        reader.rewind(after_tag)
+    return key, "\n" in reader.since(start), False
 
 
 def _read_value(
     syntax: TagSyntax, reader: Reader, calls: CallWriter, context: ValueContext, lead: str, allowed: set[str]
-) -> Reading[None]:
-    """Only what may yet turn out not to be a string is held back."""
+) -> Reading[str]:
+    """Returns its text. What may yet turn out not to be a string, or to end with the layout's CR, is held back."""
     start, out = reader.position, calls.arguments
     word = "" if allowed == {"string"} else (yield from reader.word(SCALAR))
     nested = {"{": "object", "[": "array"}.get((yield from reader.peek())) in allowed and not word
-    is_held = "string" not in allowed or nested or (yield from reader.sees(*syntax.tag_starts))
+    is_held = "string" not in allowed or nested or context.has_crlf or (yield from reader.sees(*syntax.tag_starts))
     reader.rewind(start)
-    if is_held:
-        pieces: list[str] = []
-        yield from _copy_text(syntax, reader, calls, context, pieces.append)
-        out.write(lead + _typed("".join(pieces), allowed))
-    else:
+    pieces: list[str] = []
+
+    def keep(piece: str) -> None:
+        pieces.append(piece)
+        if not is_held:
+            out.characters(piece)
+
+    if not is_held:
         out.open(lead + '"', '"')
-        yield from _copy_text(syntax, reader, calls, context, out.characters)
+    yield from _copy_text(syntax, reader, calls, context, keep)
+    text = "".join(pieces)
+    if is_held:
+        out.write(lead + _typed(text.removesuffix("\r") if context.has_crlf else text, allowed))
+    else:
         out.close()
+    return text
 
 
 def _copy_text(

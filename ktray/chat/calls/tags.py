@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 
 from ktray.chat.calls.json_copy import PYTHON_LITERALS, dump
 from ktray.chat.calls.schemas import Schema, properties, required, standalone, type_of, types, variants
-from ktray.chat.lark import ANY_TEXT, Lark, either, json_value, literal, without
+from ktray.chat.lark import ANY_TEXT, Lark, either, literal, without
 
 # Counting costs the lexer states for each character, and after some thousands it gives up in mid-answer.
 _LONGEST_COUNTED = 512
@@ -52,7 +52,7 @@ class Tags:
             if type_of(value) in allowed:
                 yield from (literal(text + self.after_value) for text in _spellings(value))
         if others := sorted(allowed - {"string", "boolean", "null"}):
-            yield f"{json_value(standalone({**schema, 'type': others}, root), lenient=True)} {end}"
+            yield f"{lark.json_argument(standalone({**schema, 'type': others}, root))} {end}"
 
 
 def _spellings(value: Any) -> list[str]:

@@ -1,7 +1,4 @@
-"""Reads ahead to tell a real call from a draft or an example, in reasoning, in code or after a stray tag.
-
-A model that means its calls ends the answer after them. One that goes on writing has only shown them.
-"""
+"""Reads calls on trial, without passing them on, to tell real ones from drafts and examples."""
 
 import re
 from collections.abc import Sequence
@@ -24,26 +21,20 @@ class Verdict:
     is_damaged: bool = False  # A call began after that, and could not be finished.
 
 
-def try_in_content(call_format: CallFormat, reader: Reader, tools: Sequence[Tool], fenced: bool) -> Reading[Verdict]:
-    """With `fenced`, fences may stand between and after real calls. The reader is left where it was."""
-    start = reader.position
-    verdict = yield from _read_calls(call_format, reader, tools, fenced)
-    is_real = verdict.is_real and (yield from reader.at_end()) and not reader.cut_short
-    reader.rewind(start)
-    return Verdict(is_real, verdict.end, verdict.is_damaged)
-
-
 def try_in_reasoning(call_format: CallFormat, reader: Reader, tools: Sequence[Tool]) -> Reading[Verdict]:
-    """The reader is left where it was. A `</think>` between the tags of a real call is taken out of its text."""
+    """A model that means its calls ends the answer after them. One that goes on writing has only drafted them.
+
+    The reader is left where it was. A `</think>` between the tags of a real call is taken out of its text.
+    """
     start = reader.position
-    verdict = first = yield from _read_calls(call_format, reader, tools)
+    verdict = first = yield from read_calls(call_format, reader, tools)
     has_ended_inside = not verdict.is_real and bool((yield from reader.accept(CLOSE)))
     if has_ended_inside:
         tag = reader.position - len(CLOSE)
         reader.rewind(tag)
         reader.replace_next(len(CLOSE), "")
         reader.rewind(start)
-        verdict = yield from _read_calls(call_format, reader, tools)
+        verdict = yield from read_calls(call_format, reader, tools)
     # A `</think>` in a value is text only if the real one is elsewhere.
     has_tag_in_value = CLOSE in reader.since(start)
     is_real = verdict.is_real and (has_ended_inside or bool((yield from reader.accept(CLOSE))) or not has_tag_in_value)
@@ -55,10 +46,13 @@ def try_in_reasoning(call_format: CallFormat, reader: Reader, tools: Sequence[To
     return Verdict(is_real, first.end, first.is_damaged)
 
 
-def _read_calls(
+def read_calls(
     call_format: CallFormat, reader: Reader, tools: Sequence[Tool], fenced: bool = False
 ) -> Reading[Verdict]:
-    """Stops at the first text that is no call. The verdict is only on whether all calls were whole."""
+    """Stops at the first text that is no call. The verdict is only on whether all calls were whole.
+
+    With `fenced`, fences may stand between and after the calls.
+    """
     calls, end = CallWriter(reader, None, tools), reader.position
     try:
         while (yield from reader.sees_after_space(*call_format.openers)):

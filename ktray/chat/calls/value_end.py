@@ -6,6 +6,7 @@ neither is chosen: `MalformedError` leaves the call unfinished. The examples her
 
 import functools
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ktray.chat.calls.call_format import Layout
@@ -13,7 +14,8 @@ from ktray.chat.calls.tags import Tags
 from ktray.chat.reader import MalformedError
 
 _NAME = r"[^\n<>]{1,256}"
-_LAST_CLOSING_TAG = re.compile(r"(?:</\w*>?|/\w+>)\s*\Z")  # also one that lacks a bracket
+_KEY = r"[\w.-]{1,256}+"
+_LAST_CLOSING_TAG = re.compile(r"(?:</(\w*)[^<>\n]*>?|/(\w+)>)\s*\Z")  # also one that lacks a bracket
 _MOST_CALLS_AHEAD = 8  # Without a bound, a model that repeats a call without end would take quadratic time.
 
 
@@ -22,8 +24,9 @@ class ValueContext:
     """What the call so far says about the value that is being read."""
 
     has_line_ends: bool  # The model wrote the layout's line end after the key.
+    has_crlf: bool  # It wrote that as CRLF, and so will end the value with one.
     has_all_keys: bool  # With this one, every parameter of the tool has been given.
-    missing_keys: frozenset[str]  # the required parameters that have not been given
+    missing_keys: frozenset[str]  # the required parameters that have certainly not been given
 
 
 class TagSyntax:
@@ -51,6 +54,14 @@ class TagSyntax:
         self._full_ending = re.compile(rf"\s*{ending[:-1]}(?:>|\Z)")
         self._part_of_ending = re.compile(rf"\s*(?:{any_ending}|{any_opener}|\Z)")
         self._next_call_or_end = re.compile(rf"\s*(?:{head}|\Z)")
+
+        names = _any_of(tuple(re.findall(r"</(\w+)>", tags.after_key + tags.after_value + layout.after_arguments)))
+        fragment = rf"(?:[</](?:{names})\b|\b(?:{names})(?=[>=]))"
+        self.fragment = re.compile(fragment, re.IGNORECASE)  # a piece of one of the format's tags
+        self._beside_fragment = (
+            re.compile(rf"{fragment}(?=[^\w\n]{{1,4}}(?:name=\W?)?({_KEY}))", re.IGNORECASE),
+            re.compile(rf"(?<![\w.-])({_KEY})[^\w\n]{{0,3}}{fragment}", re.IGNORECASE),
+        )
 
     def find_value_end(self, text: str, context: ValueContext, cut_short: bool) -> tuple[int, int]:
         """`text` runs from the value's start to the answer's end. Returns where the value and its closer end."""
@@ -80,7 +91,9 @@ class TagSyntax:
                     has_stray_closer |= not elements
                     del elements[-1:]
                 case "key":
-                    if uses_lines and not starts_line and not text.startswith("\n", end):
+                    if uses_lines and not starts_line:
+                        if text.startswith("\n", end):  # This line end may be the layout's or the next value's.
+                            break
                         continue  # The value mentions the tag within a line.
                     if has_stray_closer or tag["key"].strip() not in context.missing_keys:
                         break
@@ -106,6 +119,16 @@ class TagSyntax:
                 return True
         return False
 
+    def may_hide_argument(self, value: str, absent: Collection[str], missing: Collection[str]) -> bool:
+        """Whether a value may have run on into another argument, whose tags were damaged.
+
+        `absent` are the tool's parameters that the whole call lacks, and `missing` the required ones among them.
+        """
+        value = self._tags.sub(lambda tag: "" if tag.lastgroup == "whole_call" else tag[0], value)
+        if missing and (self.fragment.search(value) or any(f"<{key}>" in value for key in missing)):
+            return True
+        return any(key in absent for pattern in self._beside_fragment for key in pattern.findall(value))
+
     def _may_end_value(self, text: str, end: int, is_in_place: bool, in_element: bool, cut_short: bool) -> bool:
         """Whether what follows a closer continues the call. Inside the value's own element, it must do so exactly."""
         if self._next_key.match(text, end) or self._full_ending.match(text, end):
@@ -124,12 +147,13 @@ class TagSyntax:
     def _length_without_closer(self, text: str, uses_lines: bool) -> int:
         """The length of a value whose closer was dropped, if it is certain."""
         value = text.removesuffix("\n") if uses_lines else text
-        if value.endswith("\n"):  # This line end may be the value's or the layout's.
+        if value.endswith(("\n", "\n\r")):  # This line end may be the value's or the layout's.
             raise MalformedError
-        if tag := _LAST_CLOSING_TAG.search(value[-100:]):
-            name = tag[0].strip("</> \t\r")
-            if name in self.closer or not re.search(rf"<{name}[\s>]", value):  # It may be the closer, misspelt.
-                raise MalformedError
+        if self.fragment.search(value):  # It may be the closer, or the next key, misspelt.
+            raise MalformedError
+        tag = _LAST_CLOSING_TAG.search(value[-100:])
+        if tag and not re.search(rf"<{tag[1] or tag[2] or '>'}[\s>]", value):  # It may be meant as the closer.
+            raise MalformedError
         return len(value)
 
 
