@@ -25,7 +25,7 @@ class CheckedRouter(RouterDeployment):  # type: ignore[misc,valid-type]
     ) -> None:
         with report.starting("the router"):
             fingerprints = [*map(_fingerprint, models)]
-        await super().__init__(models, key, report, *map(_IdentifiedHandle, engines, fingerprints))
+        await super().__init__(models, key, report, engines, fingerprints)
         with report.starting("the router"):
             for settings, before in zip(models, fingerprints, strict=True):
                 if _fingerprint(settings) != before:
@@ -50,22 +50,3 @@ async def _wait_for_new_engines(names: Sequence[str]) -> None:
 
 def _fingerprint(settings: Settings) -> Fingerprint:
     return fingerprint(locate_model(settings.model, weights=False))
-
-
-class _IdentifiedHandle:
-    """A handle that tells the engine which files the router's tokenizer and template come from."""
-
-    def __init__(self, handle: DeploymentHandle[Any], router_has: Fingerprint) -> None:
-        self._handle, self._router_has = handle, router_has
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._handle, name)
-
-    def options(self, **options: Any) -> "_IdentifiedHandle":
-        return _IdentifiedHandle(self._handle.options(**options), self._router_has)
-
-    def remote(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._handle.remote(*arguments, **keywords, router_has=self._router_has)
-
-    def broadcast(self, method: str) -> Any:
-        return self._handle.broadcast(method, **({"router_has": self._router_has} if method == "status" else {}))

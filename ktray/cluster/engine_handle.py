@@ -18,6 +18,7 @@ from ktray.api.errors import DisconnectError
 from ktray.cluster.balancer import Balancer, Ticket
 from ktray.cluster.board import Board
 from ktray.cluster.failures import explain
+from ktray.cluster.fingerprint import Fingerprint
 from ktray.errors import RequestError, UnavailableError
 from ktray.messages.generation import EngineLimits, Health, Output, Request
 from ktray.settings import Settings
@@ -39,7 +40,9 @@ class _ReplicaGone(UnavailableError):
 class EngineHandle:
     """An `EngineClient`."""
 
-    def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
+    def __init__(self, handle: DeploymentHandle[Any], settings: Settings, router_has: Fingerprint) -> None:
+        """`router_has` tells the engine which files the router's tokenizer and template come from."""
+        self._router_has = router_has
         self._handle, self._name, self._model = handle, settings.served_name, settings.model
         self._generate = handle.options(method_name="generate", stream=True)
         self._board, self._balancer = Board(handle.app_name, handle.deployment_name), Balancer()
@@ -103,7 +106,7 @@ class EngineHandle:
 
     async def _from_one_replica(self, request: Request, seconds: float) -> AsyncGenerator[Output, None]:
         ticket = Ticket(self._balancer, request)
-        outputs: Any = self._generate.remote(request, self._model, ticket=ticket)
+        outputs: Any = self._generate.remote(request, self._model, ticket=ticket, router_has=self._router_has)
         finished = False
         try:
             output = await self._first_of(outputs, ticket, seconds)
@@ -153,7 +156,9 @@ class EngineHandle:
         return self._last_health
 
     async def _ask_health(self) -> Health:
-        statuses: list[tuple[str, Health, EngineLimits]] = await self._ask_all("status", _ANSWER_SECONDS)
+        statuses: list[tuple[str, Health, EngineLimits]] = await self._ask_all(
+            "status", _ANSWER_SECONDS, router_has=self._router_has
+        )
         answers = [(health, limits) for model, health, limits in statuses if model == self._model]
         serving = [(health, limits) for health, limits in answers if health.replicas]
         if not serving:
@@ -169,13 +174,13 @@ class EngineHandle:
         except (RayError, TimeoutError):
             return Health("loading", cause="the head of the Ray cluster does not answer")
 
-    async def _ask_all(self, method: str, seconds: float) -> list[Any]:
+    async def _ask_all(self, method: str, seconds: float, **arguments: Any) -> list[Any]:
         """The answers that come in time. Serve's own way to gather them gives none if one replica hangs."""
         calls: list[asyncio.Future[Any]] = []
         try:
             with contextlib.suppress(RayError, RayServeException, TimeoutError):
                 async with asyncio.timeout(seconds):
-                    results = await self._handle.broadcast(method)._fetch_replica_results_async()
+                    results = await self._handle.broadcast(method, **arguments)._fetch_replica_results_async()
                     calls = [asyncio.ensure_future(result.get_async()) for result in results]
                     await asyncio.wait(calls)
             return [call.result() for call in calls if call.done() and not call.cancelled() and not call.exception()]

@@ -17,6 +17,7 @@ from ktray.api.models import ServedModel
 from ktray.chat.codec import load_codec
 from ktray.cluster.engine_handle import EngineHandle
 from ktray.cluster.environment import is_loopback
+from ktray.cluster.fingerprint import Fingerprint
 from ktray.cluster.reporter import Reporter
 from ktray.messages.progress import Note
 from ktray.settings import Settings
@@ -25,7 +26,12 @@ from ktray.weights.locate import locate_model
 
 class Router:
     def __init__(
-        self, models: Sequence[Settings], key: ApiKey | None, report: Reporter, *engines: DeploymentHandle[Any]
+        self,
+        models: Sequence[Settings],
+        key: ApiKey | None,
+        report: Reporter,
+        engines: Sequence[DeploymentHandle[Any]],
+        fingerprints: Sequence[Fingerprint],
     ) -> None:
         for each in (logger, request_logger):
             each.addHandler(_AsNotes(report))
@@ -33,9 +39,9 @@ class Router:
         request_logger.propagate = False
         with report.starting("the router"):
             key, served = key or ApiKey.find(None, models[0].api_key_file), []
-            for settings, engine in zip(models, engines, strict=True):
+            for settings, engine, fingerprint in zip(models, engines, fingerprints, strict=True):
                 codec = load_codec(locate_model(settings.model, weights=False), settings)
-                served.append(ServedModel(EngineHandle(engine, settings), codec, settings))
+                served.append(ServedModel(EngineHandle(engine, settings, fingerprint), codec, settings))
             self._app = create_app(served, key)
         client = _get_global_client()
         if client and not key and not is_loopback(host := client.http_config.host or ""):

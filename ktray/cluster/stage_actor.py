@@ -82,8 +82,9 @@ class StageActor(MailboxHolder, Watched):
 
     @ray.method(concurrency_group=_DEVICE_THREAD)
     def attach_experts(self, slices: list[SliceFile | None], report: Reporter) -> Rates:
-        rates = self._stage.device.exchange.attach(slices)
-        for note in self._stage.device.exchange.notes:
+        device = self._stage.device
+        rates = device.exchange.attach(slices)
+        for note in (*device.notes, *device.exchange.notes):
             report(Note(note))
         return rates
 

@@ -28,6 +28,7 @@ class Device:
     exchange: ExpertExchange  # with the experts in host memory
     experts: ExpertClient  # all of them
     own_experts: ExpertClient = field(default_factory=NoExperts)  # only those on the device, for warm-up
+    notes: Sequence[str] = ()  # for the user
 
 
 def open_device(plan: DeploymentPlan, stage: int, model: Model, mailboxes: list[Mailbox]) -> Device:
@@ -62,8 +63,7 @@ def open_device(plan: DeploymentPlan, stage: int, model: Model, mailboxes: list[
     own_shards = [plan.shards[number] for number in plan.shards_of(stage)]
     shard_cpus = [cpu for shard in own_shards for cpu in pool_cpus(shard.cpus, shard.binds)]
     exchange = GpuExchange(gpu, shards, in_host, plan.gpu_share(stage), rates, shard_cpus)
-    exchange.notes += attention.notes
-    return Device(gpu, attention, exchange, exchange)
+    return Device(gpu, attention, exchange, exchange, notes=attention.notes)
 
 
 def with_experts(device: Device, model: Model, layers: Sequence[int], progress: Callable[[float], None]) -> Device:

@@ -13,6 +13,7 @@ from ktray.api.service import Service
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",
