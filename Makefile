@@ -15,8 +15,9 @@ PREREQUISITES := On Debian or Ubuntu: sudo apt install g++ python3-dev python3-v
 serve: .venv/installed
 	exec $(BIN)/ktray serve $(MODEL) $(ARGS)
 
+# The slow checks have bounds on time and memory, so only these run two at a time.
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-full: .venv/installed-peers .venv/installed-tools
 	$(BIN)/pytest -m '' $(ARGS)

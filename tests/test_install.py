@@ -23,7 +23,7 @@ TOOLS = Path(sys.executable).parent
 def new_venv(folder, *requirements):
     """Returns its bin folder."""
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *requirements], check=True, cwd=folder)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True, cwd=folder)
     return folder / "bin"
 
 

@@ -119,7 +119,9 @@ def run(*arguments, cwd):
     return result.stdout
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize(
+    "name", ["A", *(pytest.param(name, marks=pytest.mark.slow) for name in COMMANDS if name != "A")]
+)
 def test_the_command_is_planned_at_full_size(name, tmp_path):
     command = COMMANDS[name]
     work = command.prepare(tmp_path, write_sparse)

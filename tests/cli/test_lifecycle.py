@@ -35,7 +35,7 @@ def press_ctrl_c(process):
 @pytest.mark.parametrize(
     ("stop", "status"),
     [
-        pytest.param(press_ctrl_c, 0, id="ctrl-c"),
+        pytest.param(press_ctrl_c, 0, id="ctrl-c", marks=pytest.mark.slow),
         pytest.param(lambda process: process.terminate(), 0, id="sigterm"),
         pytest.param(lambda process: process.kill(), -signal.SIGKILL, id="sigkill", marks=pytest.mark.slow),
     ],
@@ -86,13 +86,10 @@ def test_under_nohup_the_server_outlives_its_terminal(path):
         assert server.process.poll() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("actor", "name"),
-    [
-        ("StageActor", "stage 0"),
-        pytest.param("ShardActor", "expert shard 0", marks=pytest.mark.slow),
-        pytest.param("KVCacheManager", "the KV-cache manager", marks=pytest.mark.slow),
-    ],
+    [("StageActor", "stage 0"), ("ShardActor", "expert shard 0"), ("KVCacheManager", "the KV-cache manager")],
 )
 def test_an_actor_that_dies_at_start_up_ends_the_command(path, actor, name):
     with Server(path, "--device", "cpu") as server:

@@ -113,7 +113,9 @@ def open_webui(server):
         messages.append({"role": "assistant", "content": "".join(line.message.content for line in lines)})
 
 
-@pytest.mark.parametrize("agent", [claude_code, codex, cline, open_webui])
+@pytest.mark.parametrize(
+    "agent", [claude_code, *(pytest.param(agent, marks=pytest.mark.slow) for agent in (codex, cline, open_webui))]
+)
 def test_every_later_turn_finds_nine_tenths_of_the_previous_prompt_cached(server, agent, record_property):
     prompts, cached = zip(*agent(server), strict=True)
     shares = [found / previous for found, previous in zip(cached[1:], prompts, strict=False)]

@@ -82,7 +82,7 @@ def test_a_disconnect_cancels_the_request(server, stream):
     assert server.stats()["decode_tokens"] < before + 3000
 
 
-@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("stream", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_a_disconnect_frees_prompts_that_are_queued_or_half_computed(server, stream):
     """Nine of them do not fit the pool at once. What was computed stays cached, and shows how far they came."""
     server.wait_until_idle()

@@ -64,7 +64,7 @@ def with_ollama(server, stream):
     return call.function.name, call.function.arguments, "".join(message.content for message in answer)
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("round_trip", [with_chat, with_responses, with_anthropic, with_ollama])
 def test_the_model_calls_a_tool_and_answers_from_its_result(server, round_trip, stream):
     name, arguments, answer = round_trip(server, stream)

@@ -20,7 +20,7 @@ from tests.support.oracle import assert_greedy, greedy_requests, tolerance
 from tests.support.pipeline import answer_alone
 from tests.support.tiny import tiny_model
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 FORM = "safetensors"
 
 
@@ -43,9 +43,7 @@ async def answer_and_pages(replica, request):
 
 
 @pytest.mark.parametrize("device", CPU_AND_GPU)
-@pytest.mark.parametrize(
-    ("family", "kv_dtype"), [("qwen3", "float16"), pytest.param("deepseek_v3", "fp8", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("family", "kv_dtype"), [("qwen3", "float16"), ("deepseek_v3", "fp8")])
 def test_every_tier_restores_the_same_bytes_even_with_other_stages(family, kv_dtype, device, tmp_path):
     model = tiny_model(family, FORM)
     request, filler = greedy_requests(model, [200, 500], 10)

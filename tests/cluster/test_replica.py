@@ -98,6 +98,7 @@ def test_stages_and_shards_on_two_nodes_match_transformers_also_when_a_shard_die
         assert_greedy(model, request, tokens, tolerance(device, "safetensors"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", CPU_AND_GPU)
 def test_on_one_node_mailboxes_and_calls_give_the_same_until_the_replica_gives_up(device, monkeypatch):
     model = tiny_model("qwen3", "safetensors")

@@ -88,7 +88,7 @@ def play(seed):
     return storage.done + crashes + counts
 
 
-@pytest.mark.parametrize("first", [*range(3), *(pytest.param(first, marks=pytest.mark.slow) for first in range(3, 40))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(1, 40))])
 def test_no_page_is_leaked_freed_twice_or_misattributed_and_every_request_finishes(first):
     events = Counter()
     for seed in range(50 * first, 50 * first + 50):

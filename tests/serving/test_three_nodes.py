@@ -14,6 +14,8 @@ from tests.support.server import KTRAY, get_json, pinned_cpus, wait_until
 from tests.support.streams import Streams, varied_requests
 from tests.support.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 NODES = [{"num_cpus": 1, "labels": {"ktray.role": role}} for role in ("stages", "stages", "experts")]
 SIZES = {"kv_tokens": 8192, "chunk_size": 64, "max_batch_size": 8}
 
@@ -77,7 +79,6 @@ def test_streams_outlive_a_shard_and_the_metrics_tell(cluster, model):
     assert set() < {*re.findall(r"ktray:\w+", dashboard)} <= names
 
 
-@pytest.mark.slow
 def test_ktray_plan_reads_the_cluster_and_states_the_cost(cluster, model):
     command = [*KTRAY, "plan", model.path, "--address", cluster.address, "--nodes", "3", "--json"]
     report = json.loads(subprocess.run(command, env=cluster.env, capture_output=True, check=True).stdout)

@@ -38,7 +38,7 @@ def test_the_smallest_pool_can_be_filled_to_its_last_token(family, device, stage
     check(model, device, requests, kv_tokens=2, stages=stages, max_batch_size=16)
 
 
-@pytest.mark.parametrize("chunk", [16, 100, 256, 512, 4096])
+@pytest.mark.parametrize("chunk", [16, 100, 256, 512, pytest.param(4096, marks=pytest.mark.slow)])
 def test_chunk_sizes_with_prompts_that_overflow_them(family, device, chunk):
     model = tiny_model(family, FORM)
     check(
