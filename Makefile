@@ -23,7 +23,7 @@ test-full: .venv/installed-peers .venv/installed-tools
 	$(BIN)/pytest -m '' $(ARGS)
 
 test-install: .venv/installed-dev
-	$(BIN)/pytest -m install $(ARGS)
+	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
