@@ -12,7 +12,14 @@ from tests.support.tiny import tiny_model
 pytestmark = pytest.mark.slow
 
 FORM = "gguf-f16"
-WITH_24_CPUS = "import os, runpy; os.cpu_count = lambda: 24; runpy.run_module('ktray', run_name='__main__')"
+# The embedded Ray would ignore an inherited RAY_OVERRIDE_RESOURCES, so it goes among ktray's own variables.
+WITH_24_CPUS = """
+import os, runpy
+from ktray.cluster import environment
+os.cpu_count = lambda: 24
+environment._FRUGAL["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 24}'
+runpy.run_module("ktray", run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +28,7 @@ def model():
 
 
 def test_no_idle_worker_is_started_for_each_cpu(model):
-    command, env = (sys.executable, "-c", WITH_24_CPUS), {"RAY_OVERRIDE_RESOURCES": '{"CPU": 24}'}
-    with Server(model.path, "--device", "cpu", command=command, env=env) as server:
+    with Server(model.path, "--device", "cpu", command=(sys.executable, "-c", WITH_24_CPUS)) as server:
         server.wait_until_ready()
         (raylet,) = (process for process in server.processes() if process.name() == "raylet")
         assert "--maximum_startup_concurrency=24" in raylet.cmdline()
